@@ -1,0 +1,15 @@
+"""The entry point that Lightning calls for every `Trainer` in the environment.
+
+It stands outside the package, so that a program which does not use torch_pccc never imports it.
+"""
+
+import sys
+
+
+def callbacks() -> list[object]:
+    """Return the callbacks to add: none, unless the program has imported torch_pccc."""
+    if sys.modules.get("torch_pccc") is None:
+        return []
+    from torch_pccc.callbacks import DropPadding
+
+    return [DropPadding()]

@@ -1,0 +1,54 @@
+"""The record of `PCCC` and `BrierScore`."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torch_pccc import _text
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Agreement:
+    """P-CCC and Brier of one set of predictions.
+
+    Statistics are float64 tensors: scalars, or one entry per class with `average=None`. The standard
+    errors and limits are None without `confidence`.
+
+    Attributes:
+        pccc: 1 − `brier` / `chance_error`, from −1 to 1. Higher is better, and 0 is chance.
+        brier: The mean squared error: 0 to 2 for pooled classes, and otherwise 0 to 1. Lower is better.
+        chance_error: The Brier score of the same predictions against independent labels.
+        brier_skill: 1 − `brier` / the Brier score of always forecasting `label_mean`.
+        count: The rows, pixels or tokens that were counted. For multilabel with `average=None`, a
+            tensor with the count of each label.
+        prediction_mean: The mean prediction of each class.
+        label_mean: The mean label of each class.
+        pccc_se: The standard error of `pccc`, with rows as the independent units.
+        pccc_low: The lower confidence limit of `pccc`.
+        pccc_high: The upper confidence limit of `pccc`.
+        brier_se: The standard error of `brier`.
+        brier_low: The lower confidence limit of `brier`.
+        brier_high: The upper confidence limit of `brier`.
+    """
+
+    pccc: Tensor
+    brier: Tensor
+    chance_error: Tensor
+    brier_skill: Tensor
+    count: int | Tensor
+    prediction_mean: Tensor
+    label_mean: Tensor
+    pccc_se: Tensor | None = None
+    pccc_low: Tensor | None = None
+    pccc_high: Tensor | None = None
+    brier_se: Tensor | None = None
+    brier_low: Tensor | None = None
+    brier_high: Tensor | None = None
+
+    def __repr__(self) -> str:
+        if not self.pccc.ndim:
+            means = () if self.label_mean.ndim else ("prediction_mean", "label_mean")
+            return _text.with_limits(self, ("pccc", "brier", "chance_error", "brier_skill", "count", *means))
+        names = ("pccc", "pccc_low", "pccc_high", "brier", "brier_low", "brier_high", "label_mean", "count")
+        columns = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return _text.by_class(columns, len(self.pccc))

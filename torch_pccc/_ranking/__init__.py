@@ -1,0 +1,1 @@
+"""Binary ranking statistics: rows, then the score table, its statistics and the metric."""

@@ -1,0 +1,97 @@
+"""Fused CPU passes that stand in for the unweighted cases of `rows`, `table` and `statistics`.
+
+The loops avoid branches on the data, which a processor cannot predict when the classes interleave.
+"""
+
+import numpy as np
+
+from torch_pccc._arrays import Array
+from torch_pccc._simd import kernel
+
+
+@kernel
+def mark(scores: Array, labels: Array, ignore: float, marks: Array) -> bool:
+    """Fill in the marks, and return whether each row is ignored or has a score and a label of 0 or 1."""
+    fine = True
+    for i in range(len(marks)):
+        label = np.float64(labels[i])
+        counts = label != ignore
+        marks[i] = (1 if label == 1 else -1) if counts else 0
+        fine &= (not counts) | (((label == 0) | (label == 1)) & (scores[i] == scores[i]))
+    return fine
+
+
+@kernel
+def split(scores: Array, marks: Array) -> tuple[Array, Array]:
+    """Return the scores of the non-events and of the events."""
+    total = 0
+    for i in range(len(marks)):
+        total += marks[i] < 0
+    both = np.empty(len(marks) + 2, scores.dtype)  # each class has a spare slot for the unwanted write
+    low, high = np.uint64(0), np.uint64(total + 1)  # unsigned, so that indexing needs no test for negatives
+    for i in range(len(marks)):
+        both[low] = both[high] = scores[i]
+        low += np.uint64(marks[i] < 0)
+        high += np.uint64(marks[i] > 0)
+    return both[:total], both[total + 1 : high]
+
+
+@kernel
+def merge_classes(first: Array, second: Array, scores: Array, non_events: Array, events: Array) -> int:
+    """Tabulate the sorted scores of two classes, and return the number of columns used."""
+    if len(scores) == 0:
+        return 0
+    zero, one = np.uint64(0), np.uint64(1)
+    size_a, size_b = np.uint64(len(first)), np.uint64(len(second))
+    i = j = column = start_i = start_j = zero
+    previous = second[0] if size_a == 0 else first[0] if size_b == 0 else min(first[0], second[0])
+    while i + j < size_a + size_b:
+        if i < size_a and j < size_b:
+            value, take = min(first[i], second[j]), np.uint64(first[i] <= second[j])
+        else:
+            value, take = (first[i], one) if i < size_a else (second[j], zero)
+        fresh = np.uint64(value != previous)
+        column += fresh
+        start_i, start_j = max(start_i, i * fresh), max(start_j, j * fresh)
+        i, j, previous = i + take, j + one - take, value
+        scores[column], non_events[column], events[column] = value + 0, i - start_i, j - start_j
+    return int(np.int64(column + one))
+
+
+@kernel
+def merge_tables(
+    first: Array, second: Array, non_a: Array, events_a: Array, non_b: Array, events_b: Array,
+    scores: Array, non_events: Array, events: Array,
+) -> int:  # fmt: skip
+    """Merge two tables, and return the number of columns used."""
+    i = j = column = np.uint64(0)
+    while i < len(first) and j < len(second):
+        a, b = first[i] <= second[j], second[j] <= first[i]
+        scores[column] = min(first[i], second[j])
+        non_events[column] = a * non_a[i] + b * non_b[j]
+        events[column] = a * events_a[i] + b * events_b[j]
+        i, j, column = i + np.uint64(a), j + np.uint64(b), column + np.uint64(1)
+    used = np.int64(column)
+    for k in range(np.int64(i), len(first)):
+        scores[used], non_events[used], events[used] = first[k], non_a[k], events_a[k]
+        used += 1
+    for k in range(np.int64(j), len(second)):
+        scores[used], non_events[used], events[used] = second[k], non_b[k], events_b[k]
+        used += 1
+    return int(used)
+
+
+@kernel
+def pair_sums(non_events: Array, events: Array, non_total: int, total: int) -> tuple[int, int, int, int, int]:
+    """Return the fields of `statistics.Pairs` that take a pass."""
+    concordant = tied = widest = column = non_below = below = 0
+    for i in range(len(events)):
+        concordant += events[i] * non_below
+        tied += events[i] * non_events[i]
+        gap = abs(non_below * total - below * non_total)
+        if gap >= widest:
+            widest, column = gap, i
+        non_below += non_events[i]
+        below += events[i]
+    discordant = non_total * total - concordant - tied
+    return concordant, discordant, tied, widest, column

@@ -1,0 +1,164 @@
+"""Numba building blocks that LLVM can vectorise: raw loads of any dtype, a maximum and an exponential."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic as numba_intrinsic
+
+from torch_pccc._arrays import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def kernel(function: F) -> F:
+    """Compile on first use. Sums may be reordered, but NaN and infinity keep their meaning."""
+    compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+    try:
+        compiled.enable_caching()
+    except RuntimeError:  # nowhere to write, as in a read-only container: compile in each process
+        return cast(F, compiled)
+    return cast(F, compiled)
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare a function that emits LLVM instructions in place."""
+    return cast(Callable[..., Any], numba_intrinsic(function))
+
+
+@intrinsic
+def wide_vectors(_: Any) -> Any:
+    """Let the calling function use 512-bit registers where there are some; LLVM stops at 256."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), emit
+
+
+@intrinsic
+def _pointer(_: Any, address: Any, dtype: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(dtype.instance_type)(address, dtype), emit
+
+
+@intrinsic
+def _float32_of_bits(_: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.FloatType())
+
+    return types.float32(types.uint32), emit
+
+
+@intrinsic
+def _flip(_: Any, value: Any) -> Any:
+    """Map a float to an integer of the same order, or back. Only integer maxima vectorise."""
+    pairs = {types.float32: types.int32, types.float64: types.int64}
+    other = {**pairs, **{integer: real for real, integer in pairs.items()}}[value]
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(value.bitwidth)
+        bits = builder.bitcast(args[0], word)
+        mask = builder.lshr(builder.ashr(bits, word(value.bitwidth - 1)), word(1))
+        return builder.bitcast(builder.xor(bits, mask), context.get_value_type(other))
+
+    return other(value), emit
+
+
+@intrinsic
+def exp(_: Any, value: Any) -> Any:
+    """e**x for x <= 0, to about one unit in the last place: 2**n times a series in x - n·ln 2."""
+    mantissa, bias, degree = (23, 127, 7) if value == types.float32 else (52, 1023, 13)
+    coarse_ln2, fine_ln2 = 0.693145751953125, 1.4286068203094173e-06  # n times the first is exact
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x = args[0]
+        real, word = x.type, ir.IntType(value.bitwidth)
+        fma = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
+        # Adding this rounds to a whole number and leaves the biased exponent in the low bits.
+        rounder = real(1.5 * 2.0**mantissa + bias)
+        shifted = builder.call(fma, [x, real(1 / math.log(2)), rounder])
+        power = builder.bitcast(builder.shl(builder.bitcast(shifted, word), word(mantissa)), real)
+        n = builder.fsub(shifted, rounder, flags=["contract"])
+        rest = builder.call(fma, [n, real(-fine_ln2), builder.call(fma, [n, real(-coarse_ln2), x])])
+        series = real(1 / math.factorial(degree))
+        for k in reversed(range(degree)):
+            series = builder.call(fma, [series, rest, real(1 / math.factorial(k))])
+        underflow = builder.fcmp_ordered("<", x, real((2 - bias) * math.log(2)))
+        return builder.select(underflow, real(0), builder.fmul(series, power, flags=["contract"]))
+
+    return value(value), emit
+
+
+@kernel
+def aligned_zeros(length: int, like: Array) -> Array:
+    """Return zeros that start on a cache line, so that no vector straddles two."""
+    spare = np.zeros(length + 16, like.dtype)
+    start = (64 - np.int64(spare.ctypes.data) % 64) % 64 // spare.itemsize
+    return spare[start : start + length]
+
+
+@kernel
+def largest(values: Array) -> Any:
+    """Return the maximum of a float array."""
+    wide_vectors()
+    top = _flip(values[0])
+    for i in range(len(values)):
+        top = max(top, _flip(values[i]))
+    return _flip(top)
+
+
+FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT64, INT32, UINT8 = range(7)
+KINDS = {
+    torch.float32: FLOAT32,
+    torch.float64: FLOAT64,
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    torch.int64: INT64,
+    torch.int32: INT32,
+    torch.uint8: UINT8,
+    torch.bool: UINT8,
+}
+
+
+@kernel
+def read(kind: int, address: int, start: int, step: int, out: Array, length: int) -> None:
+    """Copy `length` elements of a tensor, `step` apart, into the float array `out`.
+
+    The dtype is a run-time value, so one compilation serves every mix of input types.
+    """
+    wide_vectors()
+    # LLVM gives each loop a vector version for a step of 1.
+    if kind == FLOAT32:
+        for i in range(length):
+            out[i] = _pointer(address, np.float32)[start + i * step]
+    elif kind == FLOAT64:
+        for i in range(length):
+            out[i] = _pointer(address, np.float64)[start + i * step]
+    elif kind == BFLOAT16:
+        for i in range(length):
+            out[i] = _float32_of_bits(np.uint32(_pointer(address, np.uint16)[start + i * step] << 16))
+    elif kind == FLOAT16:
+        for i in range(length):
+            bits = np.int32(_pointer(address, np.uint16)[start + i * step])
+            size = np.int32(bits & 0x7FFF)
+            rebias = 0x38000000 if size < 0x7C00 else 0x70000000  # infinity and NaN stay what they are
+            normal = _float32_of_bits(np.uint32((size << 13) + rebias))
+            value = normal if size >= 0x400 else np.float32(size) * np.float32(2.0**-24)
+            out[i] = -value if bits & 0x8000 else value
+    elif kind == INT64:
+        for i in range(length):
+            out[i] = _pointer(address, np.int64)[start + i * step]
+    elif kind == INT32:
+        for i in range(length):
+            out[i] = _pointer(address, np.int32)[start + i * step]
+    else:
+        for i in range(length):
+            out[i] = _pointer(address, np.uint8)[start + i * step]
