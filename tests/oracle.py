@@ -1,0 +1,91 @@
+"""The definitions, computed the slow way in NumPy. Nothing here imports the package."""
+
+import numpy as np
+import scipy.special
+import torch
+
+
+def array(data):
+    return data.detach().double().cpu().numpy() if isinstance(data, torch.Tensor) else np.asarray(data, float)
+
+
+def columns(preds, target, task, sample_weight=None, from_logits=False, ignore_index=None):
+    """Return p, y and w as (positions, classes), and the row that each position belongs to."""
+    p, y = array(preds), array(target)
+    if task == "binary":
+        p, y = p[:, None], y[:, None]
+    if from_logits:
+        with np.errstate(invalid="ignore"):
+            p = scipy.special.softmax(p, axis=1) if task == "multiclass" else scipy.special.expit(p)
+    ignored = y == ignore_index
+    if y.ndim < p.ndim:
+        ignored = ignored[:, None]
+        y = np.moveaxis(y[..., None] == np.arange(p.shape[1]), -1, 1).astype(float)
+    w = np.ones(len(p)) if sample_weight is None else array(sample_weight)
+    if w.shape != p.shape:
+        w = w.reshape(len(p), 1, *(w.shape[1:] or [1] * (p.ndim - 2)))
+    w = np.where(ignored, 0, np.broadcast_to(w, p.shape))
+    rows = np.repeat(np.arange(len(p)), p[0, 0].size)
+    return (*(np.moveaxis(a, 1, -1).reshape(-1, p.shape[1]) for a in (p, y, w)), rows)
+
+
+def errors(p, y, w, estimator):
+    """Return Brier and the chance error from the matrix of all pairs."""
+    p, y, w = p[w > 0], y[w > 0], w[w > 0]
+    distance = ((p[:, None] - y[None]) ** 2).sum(-1)
+    brier = np.average(distance.diagonal(), weights=w)
+    if estimator == "u" and (w == 1).all():
+        return brier, distance[~np.eye(len(w), dtype=bool)].mean()
+    chance = np.average(distance, weights=np.outer(w, w))
+    if estimator == "u":
+        chance = brier + (chance - brier) * w.sum() ** 2 / (w.sum() ** 2 - (w**2).sum())
+    return brier, chance
+
+
+def score(p, y, w, task, average, estimator):
+    """Return P-CCC and Brier."""
+    if task == "binary" or (task == "multiclass" and average == "micro"):
+        brier, chance = errors(p, y, w[:, 0], estimator)
+    else:
+        brier, chance = np.array([errors(p[:, [k]], y[:, [k]], w[:, k], estimator) for k in range(p.shape[1])]).T
+        if average == "micro":
+            brier, chance = brier.mean(), chance.mean()
+    pccc = np.where(chance > 0, np.clip(1 - brier / np.where(chance > 0, chance, 1), -1, 1), -1)
+    if average == "macro" and task != "binary":
+        occurs = np.where(w > 0, y, 0).sum(0) > 0
+        return pccc[occurs].mean(), brier[occurs].mean()
+    return pccc, brier
+
+
+def agreement(preds, target, task, average="micro", estimator="u", **options):
+    return score(*columns(preds, target, task, **options)[:3], task, average, estimator)
+
+
+def leave_one_out(preds, target, task, average="micro", **options):
+    """Return the "v" P-CCC and Brier without each row in turn."""
+    p, y, w, rows = columns(preds, target, task, **options)
+    return np.array([score(p, y, w * (rows != row)[:, None], task, average, "v") for row in range(len(preds))])
+
+
+def jackknife_se(values):
+    return np.sqrt((len(values) - 1) * values.var(axis=0))
+
+
+def pairs(scores, labels, weights=None):
+    """Return the concordant, discordant and tied sums by comparing every pair as Python numbers."""
+    scores, labels = list(scores), list(labels)
+    weights = [1] * len(scores) if weights is None else list(weights)
+    sums = [0, 0, 0]
+    for high, event, v in zip(scores, labels, weights, strict=True):
+        for low, other, w in zip(scores, labels, weights, strict=True):
+            if event == 1 and other == 0:
+                sums[0 if high > low else 1 if high < low else 2] += v * w
+    return tuple(sums)
+
+
+def delong(labels, *models):
+    """Return the AUCs and their covariance matrix, as DeLong, DeLong and Clarke-Pearson (1988) define them."""
+    labels = array(labels) == 1
+    wins = np.array([(np.sign(array(s)[labels][:, None] - array(s)[~labels]) + 1) / 2 for s in models])
+    covariance = np.cov(wins.mean(2)) / labels.sum() + np.cov(wins.mean(1)) / (~labels).sum()
+    return wins.mean((1, 2)), np.atleast_2d(covariance)

@@ -1,0 +1,66 @@
+"""Charts and printed records."""
+
+import dataclasses
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from samples import A, B, close, draw, make, stream
+from torch_pccc import Concordance
+from torch_pccc.functional import agreement, ranking
+
+CHARTS = {"roc": "AUC 0.778", "gains": "top 10% holds 20%", "lift": "2.00 in top 10%", "ks": "KS 0.667 at score 0.4"}
+
+
+@pytest.mark.parametrize(("name", "figure"), CHARTS.items())
+def test_a_chart_has_labels_the_chance_line_and_its_key_figure(name, figure):
+    _, given = plt.subplots()
+    fig, ax = getattr(ranking(*A), f"plot_{name}")(ax=given)
+    assert (fig, ax) == (given.figure, given)
+    assert all([ax.get_xlabel(), ax.get_ylabel(), ax.get_title()])
+    legend = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert "Chance" in legend
+    assert any(figure in text for text in legend)
+
+
+def test_the_confusion_chart_shows_the_counts():
+    _, ax = ranking(*A).plot_confusion(0.3)
+    assert [text.get_text().split()[0] for text in ax.texts] == ["2", "1", "0", "3"]
+
+
+def test_a_long_curve_is_thinned_without_changing_its_shape():
+    s, y = draw("binary", 200_000)
+    s[:50_000] = 0.5  # a long straight stretch, whose corners must stay
+    x, height = ranking(s, y).plot_roc()[1].lines[0].get_data()
+    assert len(x) < 10_000
+    false, true, _ = metrics.roc_curve(y, s)
+    close(np.interp(false + true, x + height, height), true, 1e-3)
+
+
+@pytest.mark.parametrize("name", [*CHARTS, "confusion"])
+@pytest.mark.parametrize("inputs", [([], []), ([0.2, 0.7], [1, 1]), ([-np.inf, np.inf], [0, 1])])
+def test_degenerate_records_still_draw(name, inputs):
+    fig, ax = getattr(ranking(*inputs), f"plot_{name}")()
+    fig.canvas.draw()
+    assert ax.get_title()
+
+
+def test_metric_plots():
+    close(stream(Concordance(), *A).plot()[1].lines[0].get_ydata(), [7 / 9])
+    metric = stream(make("multiclass", 3, average=None, confidence=0.95), *B)
+    bars = np.array(metric.plot()[1].collections[-1].get_segments())
+    close(bars[:, 0, 1], metric.summary().pccc_low)
+    assert len(metric.plot([metric.compute()] * 4)[1].lines[0].get_ydata()) == 4
+
+
+def test_records_are_frozen_and_print_as_tables():
+    for record, line in [
+        (ranking(*A), ["concordant", "7"]),
+        (agreement(*B, "multiclass"), ["brier", "0.3880"]),
+        (agreement(*B, "multiclass", average=None), ["class", "pccc", "brier", "label_mean", "count"]),
+    ]:
+        assert line in [text.split() for text in str(record).splitlines()]
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            record.count = 0

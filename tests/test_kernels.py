@@ -1,0 +1,100 @@
+"""The fused kernels against the PyTorch definition, and blocks against the whole."""
+
+import itertools
+import multiprocessing
+
+import numpy as np
+import pytest
+import torch
+
+import oracle
+from samples import TASKS, both, close, draw, make, weights, with_ignored
+from torch_pccc import _blocks, _fast
+from torch_pccc._agreement import fused, sums
+from torch_pccc._agreement.options import Options
+from torch_pccc._inputs import as_batch
+from torch_pccc.functional import agreement, ranking
+
+
+@pytest.fixture
+def simd():
+    pytest.importorskip("numba", exc_type=ImportError)
+    from torch_pccc import _simd
+
+    return _simd
+
+
+@pytest.mark.usefixtures("simd", "two_threads")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("task", TASKS)
+def test_kernels_take_the_hot_cases_and_agree_with_the_definition(task, dtype, monkeypatch):
+    monkeypatch.setattr(fused, "THREAD_WORK", 2000)
+    shapes = [(1, 2, ()), (2500, 3, ()), (70, 131, ()), (3, 5, (31, 19)), (2, 67, (45,)), (40, 49, (2,))]
+    for (rows, classes, positions), logits, masked, average, classes_last in itertools.product(
+        shapes, [False, True], [False, True], ["micro", None], [False, True]
+    ):
+        p, y = draw(task, rows, classes, positions, logits=logits, dtype=dtype)
+        if classes_last and task != "binary":
+            p = p.movedim(1, -1).contiguous().movedim(-1, 1)
+        batch = as_batch(task, p, *((with_ignored(y), weights(rows).float()) if masked else (y, None)))
+        options = Options.checked(task, classes, logits, -100 if masked else None, average, "u", None)
+        state = torch.zeros(sums.size(options), dtype=torch.float64)
+        assert fused.add_fused(state, batch, options)
+        tolerance = 3e-7 if logits and dtype != torch.float64 else 1e-14
+        close(state, sums.pack(sums.block_sums(batch, options)), tolerance * 9 * p.numel() / options.classes)
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [(np.float32, -86), (np.float64, -707)])
+def test_the_exponential_is_within_two_units_in_the_last_place(simd, dtype, lowest):
+    import numba
+
+    exp = numba.njit(lambda x: [simd.exp(value) for value in x])
+    x = np.concatenate([np.linspace(lowest, 0, 20_001), -np.logspace(-30, 0, 200)]).astype(dtype)
+    np.testing.assert_allclose(exp(x), np.exp(x.astype(np.longdouble)), rtol=2 * np.finfo(dtype).eps)
+    np.testing.assert_array_equal(exp(np.array([-np.inf, -1e30, -800, -0.0, np.nan], dtype)), [0, 0, 0, 1, np.nan])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_is_read_exactly(simd, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    out = np.empty(len(values), np.float32)
+    simd.read(simd.KINDS[dtype], values.data_ptr(), 0, 1, out, len(values))
+    np.testing.assert_array_equal(out, values.float().numpy())
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("limit", [1, 17, 150])
+@pytest.mark.parametrize("task", TASKS)
+def test_the_block_size_changes_nothing(task, limit, monkeypatch):
+    p, y = draw(task, 7, positions=(3, 5))
+    p, y, w = p.mT, with_ignored(y).mT, weights((7, 5, 3))
+    options = {"ignore_index": -100, "confidence": 0.95}
+    whole = agreement(p, y, task, sample_weight=w, **options)
+    monkeypatch.setattr(_blocks, "CPU_BLOCK", limit)
+    metric = make(task, **options)
+    metric.update(p, y, w)
+    for record in (metric.summary(), agreement(p, y, task, sample_weight=w, **options)):
+        close(both(record), oracle.agreement(p, y, task, sample_weight=w, ignore_index=-100))
+        close(record.pccc_se, whole.pccc_se)
+
+
+def scores_with_threads():
+    p, y = (np.linspace(0, 1, 2**21), np.arange(2**21) % 3 == 0)
+    return agreement(p, y, "binary").brier.item(), ranking(p, y).concordant
+
+
+@pytest.mark.usefixtures("simd", "two_threads")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_threads_work_in_a_child_forked_after_they_ran():
+    expected = scores_with_threads()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(scores_with_threads).get(timeout=60) == expected
+
+
+@pytest.mark.usefixtures("simd")
+def test_one_torch_thread_means_no_other_thread(monkeypatch):
+    monkeypatch.setattr(_fast, "_pool", None)
+    brier, concordant = scores_with_threads()
+    close(brier, 1 / 3, 1e-5)
+    events = np.arange(0, 2**21, 3)
+    assert concordant == (events - events // 3).sum()

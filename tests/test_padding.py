@@ -1,0 +1,153 @@
+"""Locating the repeats. Each rank's loader is built in one process, so that many layouts can be tried."""
+
+import itertools
+
+import pytest
+import torch
+from accelerate.data_loader import prepare_data_loader, skip_first_batches
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from tqdm import tqdm
+
+from torch_pccc import BrierScore, Concordance, without_padding
+
+
+def counted(loaders, change=lambda rows: rows, **options):
+    """Return the ids of the rows that a metric counts over all ranks, with any duplicates."""
+    total = Concordance(**options)
+    for loader in loaders:
+        for rows in without_padding(loader):
+            rows = change(torch.as_tensor(rows))
+            total.update(rows, torch.ones_like(rows))
+    record = total.summary()
+    _, share, ids = record.roc()
+    return sorted(ids[1:].repeat_interleave((share.diff() * record.count).round().long()).long().tolist())
+
+
+def loaders_of(size, ranks, batch_size=2, sampler=DistributedSampler, shuffle=False, **options):
+    samplers = (sampler(range(size), ranks, rank, shuffle=shuffle) for rank in range(ranks))
+    return [DataLoader(range(size), batch_size, sampler=one, **options) for one in samplers]
+
+
+@pytest.mark.parametrize("sampler", [DistributedSampler, DistributedSamplerWrapper])
+@pytest.mark.parametrize("batch_size", [None, 1, 2, 3, 50])
+def test_every_row_counts_once(sampler, batch_size):
+    for size, ranks, shuffle in itertools.product(range(1, 14), range(1, 6), [False, True]):
+        assert counted(loaders_of(size, ranks, batch_size, sampler, shuffle)) == list(range(size))
+
+
+def test_a_batch_sampler_given_as_the_sampler():
+    batchers = [BatchSampler(DistributedSampler(range(7), 3, rank), 2, False) for rank in range(3)]
+    assert counted(DataLoader(torch.arange(7), None, sampler=batcher) for batcher in batchers) == list(range(7))
+
+
+def test_dropping_the_last_batch_or_rows():
+    assert counted(loaders_of(7, 2, batch_size=2, drop_last=True)) == list(range(7))
+    assert counted(loaders_of(7, 2, batch_size=3, drop_last=True)) == list(range(6))
+    samplers = [DistributedSampler(range(7), 2, rank, shuffle=False, drop_last=True) for rank in range(2)]
+    assert counted(DataLoader(range(7), 2, sampler=sampler) for sampler in samplers) == list(range(6))
+
+
+def test_flattened_rows_lose_the_last_rows_share():
+    lengths = itertools.cycle([3, 5, 2])
+    ids = counted(loaders_of(7, 3), lambda rows: (100 * rows[:, None] + torch.arange(next(lengths))).flatten())
+    assert len(ids) == len(set(ids)) == 2 * 3 + 5 + 2 * 2 + 2 * 5
+    assert counted(loaders_of(7, 3), lambda rows: rows.repeat_interleave(2)) == sorted([*range(7)] * 2)
+
+
+def test_drop_padding_false_counts_every_row():
+    assert counted(loaders_of(4, 3), drop_padding=False) == [0, 0, 1, 1, 2, 3]
+
+
+class Buckets:
+    def __init__(self, sampler):
+        self.source = sampler
+
+    def __iter__(self):
+        yield sorted(self.source)
+
+
+class Reversed(DistributedSampler):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+class Unpadded(DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.rank, len(self.dataset), self.num_replicas))
+
+    def __len__(self):
+        return len(list(iter(self)))
+
+
+def test_repeats_that_cannot_be_located_are_refused():
+    bucketed = [DataLoader(range(7), batch_sampler=Buckets(DistributedSampler(range(7), 2, rank))) for rank in range(2)]
+    for attempt in (
+        lambda: counted(loaders_of(7, 2), lambda rows: rows[rows != 2]),
+        lambda: counted(bucketed),
+        lambda: counted(loaders_of(7, 2, sampler=Reversed)),
+        lambda: counted(loaders_of(7, 2, in_order=False)),
+    ):
+        with pytest.raises(ValueError, match=r"could not be located.*drop_padding=False"):
+            attempt()
+
+
+def test_nothing_is_refused_where_there_are_no_repeats():
+    assert counted(loaders_of(8, 2), lambda rows: rows[rows != 2]) == [0, 1, 3, 4, 5, 6, 7]
+    assert counted(loaders_of(8, 2, sampler=Reversed)) == list(range(8))
+    assert counted(loaders_of(7, 2, sampler=Unpadded)) == list(range(7))
+    assert counted([DataLoader(range(5), 2), [[5, 6], [7]]]) == list(range(8))
+
+
+def test_one_update_after_the_loop_is_refused():
+    metric = BrierScore("binary")
+    rows = torch.cat(list(without_padding(loaders_of(7, 2)[1])))
+    metric.update(rows / 7, rows % 2)
+    with pytest.raises(ValueError, match="could not be located"):
+        metric.compute()
+
+
+def test_the_record_ends_with_the_loop():
+    metric, loader = BrierScore("binary"), without_padding(loaders_of(3, 2)[1])
+    assert len(loader) == 1
+    for _ in loader:
+        break
+    metric.update([0.5, 0.5], [0, 1])
+    with pytest.raises(KeyError):  # noqa: PT012
+        for _ in loader:
+            raise KeyError
+    metric.update([0.5, 0.5], [0, 1])
+    for _ in loader:
+        assert counted(loaders_of(4, 2)) == [0, 1, 2, 3]
+        metric.update([0.5, 0.5], [0, 1])
+    assert metric.summary().count == 5
+
+
+def test_a_wrapper_that_hides_the_loader_is_refused():
+    loader = loaders_of(3, 2)[1]
+    for hidden in (enumerate(loader), tqdm(loader, disable=True)):
+        with pytest.raises(TypeError, match="the loader itself"):
+            without_padding(hidden)
+
+
+def prepared(loader, ranks, **options):
+    return [prepare_data_loader(loader, None, ranks, rank, rng_types=[], **options) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("options", [{}, {"split_batches": True}, {"even_batches": False}])
+def test_accelerates_rule(options):
+    for size, ranks in itertools.product(range(1, 40), [1, 2, 3]):
+        assert counted(prepared(DataLoader(range(size), 6), ranks, **options)) == list(range(size))
+
+
+def test_accelerate_after_skipping_batches():
+    assert counted(skip_first_batches(one, 1) for one in prepared(DataLoader(range(9), 2), 2)) == [4, 5, 6, 7, 8]
+
+
+def test_accelerates_streams_are_refused():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(5))
+
+    with pytest.raises(ValueError, match="dispatch_batches=False"):
+        without_padding(prepared(DataLoader(Stream(), 2), 2, dispatch_batches=False)[0])
