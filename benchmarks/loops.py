@@ -1,0 +1,79 @@
+"""The cost inside whole loops: a Lightning validation epoch, and a sync of two ranks."""
+
+import logging
+import tempfile
+import warnings
+from functools import partial
+
+import lightning
+import torch
+import torch.distributed as dist
+from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy
+
+import data
+import peers
+from timing import Row, medians, seconds
+from torch_pccc import PCCC, Concordance
+
+
+class Scored(lightning.LightningModule):
+    def __init__(self, metric):
+        super().__init__()
+        self.metric = metric
+
+    def validation_step(self, batch):
+        if self.metric is not None:
+            self.metric.update(*batch)
+            self.log_dict(self.metric.scalars() if isinstance(self.metric, PCCC) else {"accuracy": self.metric})
+
+
+def lightning_epoch(device, rng):
+    """The time that logging adds to an epoch whose step does nothing else."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    for shape in ((32, 10), (rng.randint(64, 256), rng.randint(50, 1000))):
+        loader = torch.utils.data.DataLoader(data.batches("multiclass", shape, "cpu", logits=True) * 6, batch_size=None)
+        metrics = {
+            "bare": None,
+            "ours": PCCC("multiclass", shape[1], from_logits=True),
+            "peer": MulticlassAccuracy(shape[1]),
+        }
+        trainer = partial(lightning.Trainer, accelerator=device, devices=1, logger=False, enable_progress_bar=False)
+        runs = {name: partial(trainer().validate, Scored(m), loader, verbose=False) for name, m in metrics.items()}
+        times = medians(runs, rounds=9)
+        added = (times[name] - times["bare"] for name in ("ours", "peer"))
+        yield Row("lightning_epoch", data.describe(shape, len(loader)), *added, "Accuracy")
+
+
+def _sync_rank(rank, store, results):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    cases = [
+        ("`compute`, 100 classes", PCCC("multiclass", 100), "Brier", peers.brier(100), ("multiclass", (256, 100))),
+        (
+            "`compute`, ranking 100,000 rows a rank",
+            Concordance(),
+            "TorchMetrics",
+            BinaryAUROC(),
+            ("binary", (100_000,)),
+        ),
+    ]
+    rows = []
+    for case, ours, name, peer, source in cases:
+        for metric in (ours, peer):
+            metric.compute_with_cache = False
+            metric.update(*data.batch(*source, "cpu"))
+        # A fixed number of calls, since both ranks must make the same ones.
+        times = torch.tensor([[seconds(metric.compute, 10) for metric in (ours, peer)] for _ in range(9)])
+        rows.append(Row("sync", case, *times.median(0).values.tolist(), name))
+    if rank == 0:
+        results.put(rows)
+    dist.destroy_process_group()
+
+
+def sync(device, rng):
+    """Two gloo ranks on the CPU, whatever the device."""
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_sync_rank, (f"{folder}/store", results), nprocs=2)
+    yield from results.get()

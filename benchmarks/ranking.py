@@ -1,0 +1,61 @@
+"""The whole ranking summary, beside peers that compute the AUC alone."""
+
+from functools import partial
+
+import torch
+import torcheval.metrics
+from sklearn.metrics import roc_auc_score
+from torcheval.metrics.functional import binary_auroc as torcheval_auroc
+from torchmetrics.classification import BinaryAUROC
+from torchmetrics.functional.classification import binary_auroc
+
+from data import describe
+from timing import epoch, race, without_numba
+from torch_pccc import Concordance, functional
+
+
+def _scores(rows, events, logits, device):
+    y = (torch.rand(rows, device=device) < events).long()
+    x = torch.randn(rows, device=device) + 1.2 * y - 1
+    return x if logits else x.sigmoid(), y
+
+
+def _one_call(suite, rows, events, logits, device):
+    s, y = _scores(rows, events, logits, device)
+    rivals = {
+        "torcheval": partial(torcheval_auroc, s, y),
+        "TorchMetrics": partial(binary_auroc, s, y, validate_args=False),
+        "scikit-learn": partial(roc_auc_score, y.cpu().numpy(), s.cpu().numpy()),
+    }
+    case = f"{rows:,} {'logits' if logits else 'probabilities'}, {events:.0%} events"
+    return race(suite, case, partial(functional.ranking, s, y), rivals, rounds=5 if rows < 10**7 else 3)
+
+
+def ranking(device, rng):
+    for rows in (10**4, 10**6, 10**7):
+        for logits in (False, True):
+            for events in (0.5, 0.05):
+                yield _one_call("ranking", rows, events, logits, device)
+
+
+def ranking_more(device, rng):
+    """Streams, weights, and the path without Numba."""
+    for size, number, call in ((256, 400, "update"), (256, 100, "forward"), (16_384, 100, "update")):
+        batches = [_scores(size, 0.3, False, device) for _ in range(number)]
+        rivals = {"TorchMetrics": epoch(BinaryAUROC(validate_args=False).to(device), batches, call)}
+        if call == "update":
+            rivals["torcheval"] = epoch(torcheval.metrics.BinaryAUROC(device=device), batches)
+        yield race(
+            "ranking_more",
+            f"{call}, {describe([size], number)}",
+            epoch(Concordance().to(device), batches, call),
+            rivals,
+        )
+    s, y = _scores(10**6, 0.3, False, device)
+    w = torch.rand(len(s), device=device)
+    ours, peer = partial(functional.ranking, s, y, sample_weight=w), partial(torcheval_auroc, s, y, weight=w)
+    yield race("ranking_more", "1,000,000 with weights", ours, {"torcheval": peer})
+    with without_numba():
+        row = _one_call("ranking_more", 10**6, 0.5, False, device)
+    row.case += ", without Numba"
+    yield row
