@@ -9,7 +9,7 @@ import torch
 
 import oracle
 from samples import TASKS, both, close, draw, make, weights, with_ignored
-from torch_pccc import _blocks, _fast
+from torch_pccc import _blocks, _threads
 from torch_pccc._agreement import fused, sums
 from torch_pccc._agreement.options import Options
 from torch_pccc._inputs import as_batch
@@ -39,7 +39,7 @@ def test_kernels_take_the_hot_cases_and_agree_with_the_definition(task, dtype, m
         batch = as_batch(task, p, *((with_ignored(y), weights(rows).float()) if masked else (y, None)))
         options = Options.checked(task, classes, logits, -100 if masked else None, average, "u", None)
         state = torch.zeros(sums.size(options), dtype=torch.float64)
-        assert fused.add_fused(state, batch, options)
+        assert fused.add_fused(state, options, *batch)
         tolerance = 3e-7 if logits and dtype != torch.float64 else 1e-14
         close(state, sums.pack(sums.block_sums(batch, options)), tolerance * 9 * p.numel() / options.classes)
 
@@ -56,9 +56,12 @@ def test_the_exponential_is_within_two_units_in_the_last_place(simd, dtype, lowe
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_is_read_exactly(simd, dtype):
+    import numba
+
+    read = numba.njit(lambda kind, address, out: simd.read(kind, address, 0, 1, out, len(out)))
     values = torch.arange(-(2**15), 2**15).short().view(dtype)
     out = np.empty(len(values), np.float32)
-    simd.read(simd.KINDS[dtype], values.data_ptr(), 0, 1, out, len(values))
+    read(simd.KINDS[dtype], values.data_ptr(), out)
     np.testing.assert_array_equal(out, values.float().numpy())
 
 
@@ -85,16 +88,17 @@ def scores_with_threads():
 
 @pytest.mark.usefixtures("simd", "two_threads")
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_threads_work_in_a_child_forked_after_they_ran():
-    expected = scores_with_threads()
+def test_a_child_forked_after_threads_ran_does_not_wait_for_them():
+    results = [scores_with_threads()]
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(scores_with_threads).get(timeout=60) == expected
-
-
-@pytest.mark.usefixtures("simd")
-def test_one_torch_thread_means_no_other_thread(monkeypatch):
-    monkeypatch.setattr(_fast, "_pool", None)
-    brier, concordant = scores_with_threads()
-    close(brier, 1 / 3, 1e-5)
+        results.append(pool.apply_async(scores_with_threads).get(timeout=60))
     events = np.arange(0, 2**21, 3)
-    assert concordant == (events - events // 3).sum()
+    for brier, concordant in results:
+        close(brier, np.mean((np.linspace(0, 1, 2**21) - (np.arange(2**21) % 3 == 0)) ** 2))
+        assert concordant == (events - events // 3).sum()
+
+
+def test_torchs_thread_count_is_respected(two_threads):
+    assert [_threads.threads_for(work, 10) for work in (19, 20, 10**9)] == [1, 2, 2]
+    torch.set_num_threads(1)
+    assert _threads.threads_for(10**9, 10) == 1

@@ -146,7 +146,7 @@ def test_the_table_for_accelerators_gives_the_same_values(weighted):
     padded = table.padded(table.Part(scores, marks))
     assert len(padded.scores) == 200
     concordant, discordant, tied = oracle.pairs(s.tolist(), y.tolist(), w if w is None else w.tolist())
-    close(summary.statistics.pairs_of(padded.mass)[:3], [concordant, discordant, tied], 1e-9)
+    close(summary.statistics.pairs_of(padded.mass, padded.mass.sum(1))[:3], [concordant, discordant, tied], 1e-9)
 
 
 def test_pair_counts_cannot_overflow():

@@ -38,6 +38,10 @@ class Accumulator(ABC, Generic[State, Record]):
     def add(self, state: State, batch: Batch, serial: int = 0) -> State:
         """Return `state` with the batch in it, perhaps in place. `serial` differs from batch to batch."""
 
+    def add_directly(self, state: State, preds: Data, target: Data, sample_weight: Data | None) -> bool:
+        """Add a user's input in place by a shortcut and return True, or do nothing and return False."""
+        return False
+
     @abstractmethod
     def merge(self, state: State, other: State) -> State:
         """Return both as one. `state` may be reused; `other` is left as it is."""
@@ -65,6 +69,10 @@ class Accumulator(ABC, Generic[State, Record]):
     def of(self, batch: Batch) -> State:
         """Return the state of one batch."""
         return self.add(self.empty(batch.preds.device), batch)
+
+    def summary_of(self, preds: Data, target: Data, sample_weight: Data | None) -> Record:
+        """Return the summary of one input, with no gradient."""
+        return self.summary(self.of(self.batch(preds, target, sample_weight).detached()))
 
     def plain_values(self, batch: Batch) -> dict[str, Tensor]:
         """Return the `values` of one batch, through autograd if the statistic has a gradient."""
@@ -94,7 +102,7 @@ class Additive(Accumulator[Tensor, Record]):
     def unpack(self, packed: Tensor) -> Tensor:
         if packed.shape != (self.length,) or packed.dtype != torch.float64:
             raise ValueError(f"Expected {self.length} float64 sums, got {packed.dtype} {tuple(packed.shape)}.")
-        return packed
+        return packed.contiguous()  # kernels write to its memory
 
 
 def state_name(stem: str, **options: object) -> str:

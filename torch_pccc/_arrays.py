@@ -48,6 +48,11 @@ def _as_numpy(name: str, data: ArrayLike) -> Array:
     return array.view(native)
 
 
+def tracked(data: object) -> bool:
+    """Whether autograd would record work on `data`."""
+    return isinstance(data, Tensor) and data.requires_grad and torch.is_grad_enabled()
+
+
 def quick(tensor: Tensor) -> Array:
     """View a CPU tensor in NumPy, whose small operations cost a fraction of PyTorch's."""
     return tensor.numpy() if tensor.is_cpu and not tensor.requires_grad else tensor
@@ -68,7 +73,13 @@ def detached(array: Array) -> Array:
     return array.detach() if isinstance(array, Tensor) else array
 
 
+def where(condition: Array, yes: Array, no: Array) -> Array:
+    """Choose by entry. NumPy's scalars stay scalars, which are ten times as quick as its arrays."""
+    if isinstance(condition, np.bool_) and not isinstance(yes, np.ndarray) and not isinstance(no, np.ndarray):
+        return np.float64(yes if condition else no)
+    return library(condition).where(condition, yes, no)
+
+
 def ratio(top: Array, bottom: Array, defined: Array) -> Array:
     """Return top / bottom where it is `defined` and NaN elsewhere, with no warning or NaN gradient."""
-    xp = library(bottom)
-    return xp.where(defined, top / xp.where(defined, bottom, 1), np.nan)
+    return where(defined, top / where(defined, bottom, 1), np.nan)

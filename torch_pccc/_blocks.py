@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from torch_pccc._inputs import Batch
 
-# In elements. A CPU wants a block that stays in cache; an accelerator wants few launches.
-CPU_BLOCK = 2**18
+# In elements. Large enough to spread the fixed cost of each operation, which is higher on an accelerator.
+CPU_BLOCK = 2**20
 DEVICE_BLOCK = 2**24
 
 

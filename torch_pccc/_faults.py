@@ -55,9 +55,9 @@ def count(preds: Tensor | None, target: Tensor, weight: Tensor | None, nan: Tens
 
 def report(counts: Array, preds_rule: str, target_rule: str, preds_name: str = "preds") -> bool:
     """Raise on wrong values. Return whether predictions were NaN, after one warning."""
-    faults = Faults(*map(int, counts[:FAULTS].tolist()))
-    if not any(faults):
+    if not any(found := counts.tolist()):
         return False
+    faults = Faults(*map(int, found))
     rules = {preds_name: preds_rule, "target": target_rule, "sample_weight": "Weights must be finite and >= 0."}
     problems = [
         f"`{name}` has {number} invalid {'entry' if number == 1 else 'entries'}. {rule}"

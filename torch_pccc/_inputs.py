@@ -4,10 +4,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-import torch
 from torch import Tensor
 
-from torch_pccc._arrays import Data, as_tensor
+from torch_pccc._arrays import Data, as_tensor, tracked
 
 Task = Literal["binary", "multiclass", "multilabel"]
 
@@ -27,9 +26,7 @@ class Batch(NamedTuple):
     @property
     def requires_grad(self) -> bool:
         """Whether autograd would record work on this batch."""
-        preds, target, weight = self
-        tracked = preds.requires_grad or target.requires_grad or (weight is not None and weight.requires_grad)
-        return tracked and torch.is_grad_enabled()
+        return tracked(self.preds) or tracked(self.target) or tracked(self.weight)
 
     def detached(self) -> "Batch":
         """Return the batch with no graph behind it."""

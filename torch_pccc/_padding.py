@@ -50,6 +50,15 @@ def forget_ended_loop() -> None:
         _current.set(None)
 
 
+def counts_whole(preds: Any) -> bool:
+    """Whether it is plain from the length of `preds` that no row is a repeat."""
+    record = _current.get()
+    if record is None:
+        return True
+    record.read, now, shape = True, record.now, getattr(preds, "shape", ())
+    return isinstance(now, Step) and not now.repeats and bool(now.size and shape) and shape[0] % now.size == 0
+
+
 def drop_repeats(batch: Batch) -> tuple[Batch, bool]:
     """Return the batch without the sampler's repeats, and whether they could be located."""
     record = _current.get()

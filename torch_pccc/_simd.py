@@ -1,5 +1,7 @@
-"""Numba building blocks that LLVM can vectorise: raw loads of any dtype, a maximum and an exponential."""
+"""Numba building blocks : raw loads of any dtype, a maximum, an exponential, threads."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic as numba_intrinsic
 
 from torch_pccc._arrays import Array
@@ -16,14 +19,32 @@ from torch_pccc._arrays import Array
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def kernel(function: F) -> F:
-    """Compile on first use. Sums may be reordered, but NaN and infinity keep their meaning."""
-    compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-    try:
+# Sums may be reordered, but NaN and infinity keep their meaning.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
+
+
+def _cached(compiled: Any) -> Any:
+    with contextlib.suppress(RuntimeError):  # nowhere to write, as in a read-only container
         compiled.enable_caching()
-    except RuntimeError:  # nowhere to write, as in a read-only container: compile in each process
-        return cast(F, compiled)
-    return cast(F, compiled)
+    return compiled
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, for Python to call, and keep the code on disk."""
+    return cast(F, _cached(numba.njit(function, nogil=True, **_OPTIONS)))
+
+
+def helper(function: F) -> F:
+    """Compile as part of the kernels that call it."""
+    return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+@functools.cache
+def callback(function: Callable[[int], None]) -> Any:
+    """Compile a function of one address for C to call. It lives at the result's `address`."""
+    compiled = _cached(CFunc(function, ((types.intp,), types.void), locals={}, options={}))
+    compiled.compile()
+    return compiled
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,11 +63,57 @@ def wide_vectors(_: Any) -> Any:
 
 
 @intrinsic
-def _pointer(_: Any, address: Any, dtype: Any) -> Any:
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """Return an address as a pointer to a NumPy scalar type or dtype."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(dtype.instance_type)(address, dtype), emit
+    return types.CPointer(dtype.dtype)(address, dtype), emit
+
+
+@intrinsic
+def fetch_and_increment(_: Any, address: Any) -> Any:
+    """Atomically add 1 to the int64 at an address, and return what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(64)
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], word.as_pointer()), word(1), "monotonic")
+
+    return types.int64(address), emit
+
+
+@intrinsic
+def run_team(_: Any, openmp: Any, function: Any, argument: Any, threads: Any) -> Any:
+    """Call a `callback` on each of several threads through `GOMP_parallel`, or directly for one."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        openmp, function, argument, threads = args
+        word, unsigned = argument.type, ir.IntType(32)
+
+        def call(address: Any, *values: Any) -> None:
+            kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+            builder.call(builder.inttoptr(address, kind.as_pointer()), values)
+
+        with builder.if_else(builder.icmp_signed(">", threads, word(1))) as (several, one):
+            with several:
+                call(openmp, function, argument, builder.trunc(threads, unsigned), unsigned(0))
+            with one:
+                call(function, argument)
+
+    return types.void(*[types.intp] * 4), emit
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+        hint = builder.module.declare_intrinsic(
+            "llvm.prefetch", [byte], ir.FunctionType(ir.VoidType(), [byte, *[flag] * 3])
+        )
+        builder.call(hint, [builder.inttoptr(args[0], byte), flag(0), flag(2), flag(1)])
+
+    return types.void(address), emit
 
 
 @intrinsic
@@ -97,7 +164,7 @@ def exp(_: Any, value: Any) -> Any:
     return value(value), emit
 
 
-@kernel
+@helper
 def aligned_zeros(length: int, like: Array) -> Array:
     """Return zeros that start on a cache line, so that no vector straddles two."""
     spare = np.zeros(length + 16, like.dtype)
@@ -105,7 +172,7 @@ def aligned_zeros(length: int, like: Array) -> Array:
     return spare[start : start + length]
 
 
-@kernel
+@helper
 def largest(values: Array) -> Any:
     """Return the maximum of a float array."""
     wide_vectors()
@@ -116,6 +183,8 @@ def largest(values: Array) -> Any:
 
 
 FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT64, INT32, UINT8 = range(7)
+_SIZES = (4, 8, 2, 2, 8, 4, 1)
+PREFETCH = 2048  # bytes
 KINDS = {
     torch.float32: FLOAT32,
     torch.float64: FLOAT64,
@@ -128,7 +197,7 @@ KINDS = {
 }
 
 
-@kernel
+@helper
 def read(kind: int, address: int, start: int, step: int, out: Array, length: int) -> None:
     """Copy `length` elements of a tensor, `step` apart, into the float array `out`.
 
@@ -138,16 +207,16 @@ def read(kind: int, address: int, start: int, step: int, out: Array, length: int
     # LLVM gives each loop a vector version for a step of 1.
     if kind == FLOAT32:
         for i in range(length):
-            out[i] = _pointer(address, np.float32)[start + i * step]
+            out[i] = pointer(address, np.float32)[start + i * step]
     elif kind == FLOAT64:
         for i in range(length):
-            out[i] = _pointer(address, np.float64)[start + i * step]
+            out[i] = pointer(address, np.float64)[start + i * step]
     elif kind == BFLOAT16:
         for i in range(length):
-            out[i] = _float32_of_bits(np.uint32(_pointer(address, np.uint16)[start + i * step] << 16))
+            out[i] = _float32_of_bits(np.uint32(pointer(address, np.uint16)[start + i * step] << 16))
     elif kind == FLOAT16:
         for i in range(length):
-            bits = np.int32(_pointer(address, np.uint16)[start + i * step])
+            bits = np.int32(pointer(address, np.uint16)[start + i * step])
             size = np.int32(bits & 0x7FFF)
             rebias = 0x38000000 if size < 0x7C00 else 0x70000000  # infinity and NaN stay what they are
             normal = _float32_of_bits(np.uint32((size << 13) + rebias))
@@ -155,10 +224,14 @@ def read(kind: int, address: int, start: int, step: int, out: Array, length: int
             out[i] = -value if bits & 0x8000 else value
     elif kind == INT64:
         for i in range(length):
-            out[i] = _pointer(address, np.int64)[start + i * step]
+            out[i] = pointer(address, np.int64)[start + i * step]
     elif kind == INT32:
         for i in range(length):
-            out[i] = _pointer(address, np.int32)[start + i * step]
+            out[i] = pointer(address, np.int32)[start + i * step]
     else:
         for i in range(length):
-            out[i] = _pointer(address, np.uint8)[start + i * step]
+            out[i] = pointer(address, np.uint8)[start + i * step]
+    if step == 1:  # let memory fetch what comes next while the caller computes
+        size = _SIZES[kind]
+        for offset in range(0, min(length * size, PREFETCH), 64):
+            _prefetch(address + (start + length) * size + offset)

@@ -13,7 +13,7 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from torch_pccc import _gradient, _padding, _ranks, _saved
 from torch_pccc._accumulator import Accumulator, Additive, Record
-from torch_pccc._arrays import Data
+from torch_pccc._arrays import Data, tracked
 from torch_pccc._eager import eager
 from torch_pccc._faults import PADDING
 from torch_pccc._inputs import Batch
@@ -81,8 +81,10 @@ class Streaming(_Unwrapped, Generic[Record]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != self.__dict__.get("_name") or name not in self.__dict__:
             super().__setattr__(name, value)
-        elif not isinstance(value, Tensor) or value.dtype == torch.float64:  # ClasswiseWrapper would cast it
+        elif not isinstance(value, Tensor):
             self._keep(value)
+        elif value.dtype == torch.float64:  # ClasswiseWrapper would cast it
+            self._keep(self._accumulator.unpack(value))
 
     def reset(self) -> None:
         """Forget all rows and faults."""
@@ -102,48 +104,50 @@ class Streaming(_Unwrapped, Generic[Record]):
             target: Labels.
             sample_weight: One weight per row, or per position. A weight of 0 removes it.
         """
-        batch, located = self._admit(preds, target, sample_weight)
-        state = self._state
-        if not torch.is_inference_mode_enabled() and self._accumulator.tally(state).is_inference():
-            state = _each(state, Tensor.clone)  # made under inference mode, and read-only outside it
-        self._keep(self._add(state, batch, located))
+        self._keep(self._with_batch(preds, target, sample_weight, alone=False)[0])
 
     @torch.jit.unused
     @eager
     def forward(self, preds: Any, target: Any, sample_weight: Any = None) -> Tensor:
         """Add a batch as `update` does, and return that batch's value, or NaN if it has wrong values."""
         accumulator = self._accumulator
-        batch, located = self._admit(preds, target, sample_weight)
-        state = self._add(accumulator.empty(self._device), batch, located)
+        state, batch = self._with_batch(preds, target, sample_weight, alone=True)
         shared = self.dist_sync_on_step and self.distributed_available_fn()
         step = accumulator.values(self._merged(state) if shared else state)
         # Never in place: the members of a MetricCollection may share the old state.
         self._keep(accumulator.merge(state, self._state))
         value = step[self._field]
         self.__dict__.update(_step=step, _forward_cache=value)
-        if self.is_differentiable and batch.requires_grad and not shared:
+        if self.is_differentiable and not shared and any(map(tracked, (preds, target, sample_weight))):
+            batch = batch or accumulator.batch(preds, target, sample_weight)
             return _gradient.attach(value, self._value_of, batch)
         return value
 
     def _value_of(self, batch: Batch) -> Tensor:
         return self._accumulator.plain_values(batch)[self._field]
 
-    def _admit(self, preds: Data, target: Data, sample_weight: Data | None) -> tuple[Batch, bool]:
+    def _with_batch(self, preds: Data, target: Data, weight: Data | None, alone: bool) -> tuple[Any, Batch | None]:
+        """Return the state with the batch in it, or `alone` the batch's own, and the rows that counted."""
         self._require_unsynced()
-        batch = self._accumulator.batch(preds, target, sample_weight)
-        self._move(batch.preds.device)
         self._claim()
-        return _padding.drop_repeats(batch) if self.drop_padding else (batch, True)
-
-    def _add(self, state: Any, batch: Batch, located: bool) -> Any:
-        accumulator = self._accumulator
-        state = accumulator.add(state, batch.detached(), self._update_count)
-        if not located:
-            fault = accumulator.empty(self._device)
-            accumulator.tally(fault)[PADDING].fill_(1)
-            state = accumulator.merge(fault, state)
+        accumulator, batch = self._accumulator, None
+        state = accumulator.empty(self._device) if alone else self._state
+        whole = not self.drop_padding or _padding.counts_whole(preds)
+        if not (whole and accumulator.add_directly(state, preds, target, weight)):
+            batch = accumulator.batch(preds, target, weight)
+            batch, located = _padding.drop_repeats(batch) if self.drop_padding else (batch, True)
+            if batch.preds.device != self._device:
+                self._move(batch.preds.device)
+                state = accumulator.empty(self._device) if alone else self._state
+            if not torch.is_inference_mode_enabled() and accumulator.tally(state).is_inference():
+                state = _each(state, Tensor.clone)  # made under inference mode, and read-only outside it
+            state = accumulator.add(state, batch.detached(), self._update_count)
+            if not located:
+                fault = accumulator.empty(self._device)
+                accumulator.tally(fault)[PADDING].fill_(1)
+                state = accumulator.merge(fault, state)
         self.__dict__["_update_count"] += 1
-        return state
+        return state, batch
 
     def _require_unsynced(self) -> None:
         if self._is_synced:

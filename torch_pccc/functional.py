@@ -138,9 +138,7 @@ def ranking(
         >>> ranking([700, 650, 680, 540], [1, 1, 0, 0]).gini
         tensor(0.5000, dtype=torch.float64)
     """
-    accumulator = accumulator_for(ignore_index, bin_width, confidence)
-    state = accumulator.of(accumulator.batch(preds, target, sample_weight).detached())
-    return accumulator.summary(state)  # type: ignore[arg-type]
+    return accumulator_for(ignore_index, bin_width, confidence).summary_of(preds, target, sample_weight)
 
 
 @eager

@@ -1,7 +1,8 @@
 """P-CCC and Brier from end to end: batch → sums → record."""
 
+import contextlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
@@ -27,7 +28,7 @@ class AgreementSums(Additive[Agreement]):
     options: Options
 
     def __repr__(self) -> str:
-        return ", ".join(f"{key}={value!r}" for key, value in vars(self.options).items())
+        return ", ".join(f"{key}={value!r}" for key, value in self.options._asdict().items())
 
     @property
     def name(self) -> str:
@@ -49,10 +50,13 @@ class AgreementSums(Additive[Agreement]):
     @property
     def without_spread(self) -> "AgreementSums":
         """The same, keeping the sums alone."""
-        return self if self.options.confidence is None else AgreementSums(replace(self.options, confidence=None))
+        return self if self.options.confidence is None else AgreementSums(self.options._replace(confidence=None))
 
     def batch(self, preds: Data, target: Data, sample_weight: Data | None) -> Batch:
         return as_batch(self.options.task, preds, target, sample_weight, self.options.classes)
+
+    def add_directly(self, state: Tensor, preds: Data, target: Data, sample_weight: Data | None) -> bool:
+        return self.options.confidence is None and add_fused(state, self.options, preds, target, sample_weight)
 
     def add(self, state: Tensor, batch: Batch, serial: int = 0) -> Tensor:
         options = self.options
@@ -61,9 +65,11 @@ class AgreementSums(Additive[Agreement]):
             for index, run in enumerate(influence.units(batch, options)):
                 spread.add(state[split:], run, options, (serial << 24) + index)
                 state[:split] += sums.pack(run.sums, by_row=True)
-        elif batch.preds.numel() and (batch.requires_grad or not add_fused(state, batch, options)):
-            # Added last, so that running out of memory halfway leaves the state as it was.
-            state += reduce(torch.add, (sums.pack(sums.block_sums(b, options)) for b in blocks(batch)))
+        elif batch.preds.numel() and ((tracked := batch.requires_grad) or not add_fused(state, options, *batch)):
+            # Inference mode makes small operations cheaper.
+            with contextlib.nullcontext() if tracked else torch.inference_mode():
+                # Added last, so that running out of memory halfway leaves the state as it was.
+                state += reduce(torch.add, (sums.pack(sums.block_sums(b, options)) for b in blocks(batch)))
         return state
 
     def plain_values(self, batch: Batch) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch_pccc._agreement.options import Estimator, Options
 from torch_pccc._agreement.sums import Sums
-from torch_pccc._arrays import Array, detached, library, ratio
+from torch_pccc._arrays import Array, detached, ratio, where
 
 # A difference this small, next to its terms, is rounding.
 RESIDUE = 1e-13
@@ -29,36 +29,31 @@ class Estimate(NamedTuple):
 
 def estimate(sums: Sums, options: Options, estimator: Estimator) -> Estimate:
     """Evaluate each part, then average over the parts. Any fault makes everything NaN."""
-    xp = library(sums.w)
     seen = sums.count > 0
-    w = xp.where(seen, sums.w, 1)
-    y_mean = sums.y / w[:, None]
-    brier = xp.where(sums.faults.any(), math.nan, sums.rr / w)
+    w = where(seen, sums.w, 1)
+    y_mean = sums.y / w[..., None]
+    brier = where(sums.faults.any(), math.nan, sums.rr / w)
 
     # mean|y|² − |ȳ|², arranged so that nothing cancels for hard labels.
-    label_variance = ((y_mean * (w[:, None] - sums.y)).sum(-1) + (sums.yy - sums.y.sum(-1))) / w
+    label_variance = ((y_mean * (w[..., None] - sums.y)).sum(-1) + (sums.yy - sums.y.sum(-1))) / w
     labels_vary = label_variance > RESIDUE * sums.yy / w
     # Cov(p, y) = Cov(r, y) + Var(y). If p or y is constant it is exactly 0, though its gradient is not.
     covariance = (sums.ry - (sums.r * y_mean).sum(-1)) / w + label_variance
     vanishes = ~labels_vary | (abs(covariance) <= RESIDUE * (label_variance + abs(sums.ry) / w))
-    covariance = covariance - vanishes * detached(covariance)
+    covariance = covariance - where(vanishes, detached(covariance), 0)
 
     distinct_pairs = 1 - sums.ww / w / w  # the share of pairs with i ≠ j
     paired = (sums.count > 1) & (distinct_pairs > 0)
-    removed = 2 * covariance / xp.where(paired, distinct_pairs, 1) if estimator == "u" else 2 * covariance
+    removed = 2 * covariance / where(paired, distinct_pairs, 1) if estimator == "u" else 2 * covariance
 
-    if options.average == "micro":
-        if options.parts > 1:  # multilabel: pool the errors of the labels, then take the ratio
-            brier, removed, label_variance = (_mean(x, seen) for x in (brier, removed, label_variance))
-            seen, paired, labels_vary = seen.any(), paired.any(), labels_vary.any()
-        else:
-            brier, removed, label_variance = brier[0], removed[0], label_variance[0]
-            seen, paired, labels_vary = seen[0], paired[0], labels_vary[0]
+    if options.task == "multilabel" and options.average == "micro":  # pool the errors, then take the ratio
+        brier, removed, label_variance = (_mean(x, seen) for x in (brier, removed, label_variance))
+        seen, paired, labels_vary = seen.any(), paired.any(), labels_vary.any()
 
     chance_error = brier + removed
     defined = paired & ((brier != 0) | (chance_error != 0))
     # 1 − brier / chance_error. On a handful of rows the "u" form can pass −1, and chance_error can pass 0.
-    pccc = xp.where(chance_error <= brier / 2, -1, ratio(removed, chance_error, chance_error > 0))
+    pccc = where(chance_error <= brier / 2, -1, ratio(removed, chance_error, chance_error > 0))
     fields = [
         (pccc, defined),
         (brier, seen),
@@ -66,17 +61,17 @@ def estimate(sums: Sums, options: Options, estimator: Estimator) -> Estimate:
         (1 - ratio(brier, label_variance, labels_vary), labels_vary),
     ]
     if options.average == "macro":
-        occurs = sums.y[:, 0] > 0
+        occurs = sums.y[..., 0] > 0
         return Estimate(*(_mean(value, valid & occurs) for value, valid in fields))
-    return Estimate(*(xp.where(valid, value, math.nan) for value, valid in fields))
+    return Estimate(*(where(valid, value, math.nan) for value, valid in fields))
 
 
 def means(sums: Sums, options: Options) -> tuple[Array, Array]:
     """Return the mean prediction and the mean label of each class."""
-    w, shape = sums.w[:, None], () if options.task == "binary" else (-1,)
+    w, shape = sums.w[..., None], () if options.task == "binary" else (-1,)
     return ratio(sums.r + sums.y, w, w > 0).reshape(shape), ratio(sums.y, w, w > 0).reshape(shape)
 
 
 def _mean(values: Array, included: Array) -> Array:
     number = included.sum()
-    return ratio(library(values).where(included, values, 0).sum(), number, number > 0)
+    return ratio(where(included, values, 0).sum(), number, number > 0)

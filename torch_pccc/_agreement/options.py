@@ -1,7 +1,6 @@
 """The options of P-CCC and Brier, checked once."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch_pccc._faults import HIGHEST, SUM_SLACK
 from torch_pccc._inputs import Task, check_choice, checked_confidence, checked_ignore_index, checked_integer
@@ -10,8 +9,7 @@ Average = Literal["micro", "macro", "none", None]
 Estimator = Literal["u", "v"]
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """Everything that decides what the sums are and how they are read."""
 
     task: Task

@@ -22,7 +22,7 @@ class Sums(NamedTuple):
 
     faults: Array
     positions: Array  # that count for at least one class
-    count: Array  # from here on, one entry per part
+    count: Array  # from here on, one entry per part unless the classes are pooled
     w: Array  # Σw
     ww: Array  # Σw²
     rr: Array  # Σw|r|²
@@ -39,11 +39,12 @@ def size(options: Options) -> int:
 
 def unpack(flat: Array, options: Options) -> Sums:
     """Name the pieces of a state that starts with the flat vector."""
-    parts = options.parts
+    parts, classes = options.parts, options.classes
     middle = FAULTS + 1 + 6 * parts
-    scalars = flat[FAULTS + 1 : middle].reshape(6, parts)
-    vectors = flat[middle : middle + 2 * options.classes].reshape(2, parts, -1)
-    return Sums._make([flat[:FAULTS], flat[FAULTS], *scalars, *vectors])
+    scalars, vectors = flat[FAULTS + 1 : middle], flat[middle : middle + 2 * classes]
+    if options.pooled:
+        return Sums._make([flat[:FAULTS], flat[FAULTS], *scalars, vectors[:classes], vectors[classes:]])
+    return Sums._make([flat[:FAULTS], flat[FAULTS], *scalars.reshape(6, parts), *vectors.reshape(2, parts, 1)])
 
 
 def pack(pieces: Sums, by_row: bool = False) -> Tensor:
@@ -59,6 +60,8 @@ def block_sums(block: Batch, options: Options, by_row: bool = False) -> Sums:
     axes = [*([] if by_row else [0]), *range(2, p.ndim)]
 
     def by_class(values: Tensor) -> Tensor:
+        if axes == [0] and values.shape[1] > 1 and values.numel() > 2**15:  # `sum` is slow on narrow matrices
+            return values.T.mv(values.new_ones(len(values)))
         return values.sum(axes) if axes else values
 
     def by_part(values: Tensor) -> Tensor:
@@ -81,18 +84,23 @@ def block_sums(block: Batch, options: Options, by_row: bool = False) -> Sums:
         positions = count if parts == 1 else count[..., :1]
 
     if y.is_floating_point():
-        r = p - y
+        r = p - y if p.requires_grad or y.requires_grad else p.sub_(y)
         wr, wy = (r, y) if w is None else (r * w, y * w)
-        ry, yy, y_sum = product(wr, y), product(wy, y), by_class(wy)
+        ry, y_sum = product(wr, y), by_class(wy)
+        hard = not block.target.is_floating_point() and parts == classes  # then y² = y
+        yy = y_sum if hard else product(wy, y)
     else:
         # Class indices: touch the labelled entries alone, and build no one-hot matrix.
         def by_label(values: Tensor) -> Tensor:
             return p.new_zeros(*lead, classes).scatter_add_(-1, y.reshape(*lead, -1), values.reshape(*lead, -1))
 
-        ones = p.new_ones(y.shape)
-        r = p.scatter_add_(1, y, -ones)
+        r = p.scatter_add_(1, y, torch.full_like(y, -1, dtype=p.dtype))
         wr = r if w is None else r * w
-        y_sum, own = by_label(ones if w is None else w), wr.gather(1, y)
+        own = wr.gather(1, y)
+        if w is None and p.is_cpu and not by_row:  # on an accelerator `bincount` reads back
+            y_sum = y.reshape(-1).bincount(minlength=classes).double()
+        else:
+            y_sum = by_label(torch.ones_like(own) if w is None else w)
         ry, yy = (by_label(own), y_sum) if parts > 1 else (by_part(own), weight)
 
     if faults is None:

@@ -14,7 +14,7 @@ from torch_pccc._inputs import Batch
 class Values(NamedTuple):
     """Where an entry does not count, all of these are finite and `w` is 0."""
 
-    p: Tensor  # a copy if `y` holds indices, so that it may be written to
+    p: Tensor  # a copy, so that it may be written to
     y: Tensor  # int64 class indices, or float64
     kept: Tensor | None  # None if every entry counts
     w: Tensor | None
@@ -40,7 +40,7 @@ def prepare(block: Batch, options: Options) -> Values:
         preds, target = torch.where(kept, preds, filler), torch.where(kept, target, 0 if indices else filler)
         weight = kept.double() if weight is None else torch.where(kept, weight, 0)
 
-    p = _activate(preds, multiclass) if options.from_logits else preds.to(torch.float64, copy=indices)
+    p = _activate(preds, multiclass) if options.from_logits else preds.to(torch.float64, copy=True)
 
     # On the CPU, reading a few extremes is free, and far quicker than counting.
     if (
@@ -84,13 +84,20 @@ def _improbable(values: Tensor, total: Tensor, multiclass: bool) -> Tensor:
     return (least < LOWEST) | (most > HIGHEST) | ((total - 1).abs() > SUM_SLACK)
 
 
+def _row_sums(values: Tensor) -> Tensor:
+    # `sum` is slow over a short last axis.
+    return values.mv(values.new_ones(values.shape[1])) if values.ndim == 2 and values.numel() > 2**15 else values.sum(1)
+
+
 def _between(values: Tensor, low: float, high: float) -> bool:
     least, most = values.aminmax()
     return low <= least.item() and most.item() <= high
 
 
 def _are_probabilities(narrow: Tensor, wide: Tensor, multiclass: bool) -> bool:
-    return _between(narrow, LOWEST, HIGHEST) and (not multiclass or _between(wide.sum(1), 1 - SUM_SLACK, 1 + SUM_SLACK))
+    return _between(narrow, LOWEST, HIGHEST) and (
+        not multiclass or _between(_row_sums(wide), 1 - SUM_SLACK, 1 + SUM_SLACK)
+    )
 
 
 def _are_indices(target: Tensor, classes: int) -> bool:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from torch_pccc._accumulator import Accumulator, state_name
+from torch_pccc._arrays import Data
 from torch_pccc._faults import FAULTS
 from torch_pccc._inputs import Batch
 from torch_pccc._ranking import rows, summary
 from torch_pccc._ranking.options import RankingOptions
 from torch_pccc._ranking.record import Ranking
-from torch_pccc._ranking.table import Part, Table, joined, mass_of, on_one_scale, padded, tabulate
+from torch_pccc._ranking.table import Part, Table, joined, mass_of, of_rows, on_one_scale, padded, tabulate
 
 # Bytes of unsorted rows that may always wait. Compacting on an accelerator reads a size back, so it is rarer.
 CPU_BACKLOG, DEVICE_BACKLOG = 2**19, 2**23
@@ -36,14 +37,14 @@ class ExactScores(RankingOptions, Accumulator[list[Tensor], Ranking]):
     def tally(self, state: list[Tensor]) -> Tensor:
         return state[0]
 
+    def add_directly(self, state: list[Tensor], preds: Data, target: Data, sample_weight: Data | None) -> bool:
+        found = rows.fused_rows(preds, target, self.ignore_index) if sample_weight is None and state[0].is_cpu else None
+        if found is not None:
+            state[:] = _with_rows(state, found)
+        return found is not None
+
     def add(self, state: list[Tensor], batch: Batch, serial: int = 0) -> list[Tensor]:
-        if not batch.preds.numel():
-            return state
-        scores, marks, faults = rows.rows_of(batch, self.ignore_index)
-        tensors = _tidied([*state[1:], scores, marks], scores.nbytes + marks.nbytes)
-        # The caller may reuse its buffer.
-        kept = [tensor.clone() if tensor is scores else tensor for tensor in tensors]
-        return [state[0] if faults is None else state[0] + faults, *kept]
+        return _with_rows(state, rows.rows_of(batch, self.ignore_index))
 
     def merge(self, state: list[Tensor], other: list[Tensor]) -> list[Tensor]:
         added = sum(tensor.nbytes for tensor in min(state, other, key=len)[1:])
@@ -75,6 +76,12 @@ class ExactScores(RankingOptions, Accumulator[list[Tensor], Ranking]):
         diverged = rows.report(state[0], self.ignore_index, probabilities=False)
         return summary.summarise(table_of(state), diverged, self.confidence)
 
+    def summary_of(self, preds: Data, target: Data, sample_weight: Data | None) -> Ranking:
+        found = rows.fused_rows(preds, target, self.ignore_index) if sample_weight is None else None
+        if found is None:
+            return super().summary_of(preds, target, sample_weight)
+        return summary.summarise(of_rows(Part(found.scores, found.marks)), False, self.confidence)
+
 
 def table_of(state: list[Tensor]) -> Table:
     """Return the one table of a state."""
@@ -82,6 +89,17 @@ def table_of(state: list[Tensor]) -> Table:
     if not tables:
         return Table(state[0][:0], mass_of(state[0][:0].long()))
     return tables[0] if len(tables) == 1 else on_one_scale(*tables)
+
+
+def _with_rows(state: list[Tensor], new: rows.Rows) -> list[Tensor]:
+    scores, marks, faults = new
+    if not marks.numel():
+        return state
+    tensors = _tidied([*state[1:], scores, marks], scores.nbytes + marks.nbytes)
+    for index in range(0, len(tensors), 2):
+        if tensors[index] is scores:  # the caller may reuse its buffer
+            tensors[index] = scores.clone()
+    return [state[0] if faults is None else state[0] + faults, *tensors]
 
 
 def _parts(tensors: list[Tensor]) -> list[Part]:

@@ -41,20 +41,31 @@ def merge_classes(first: Array, second: Array, scores: Array, non_events: Array,
     """Tabulate the sorted scores of two classes, and return the number of columns used."""
     if len(scores) == 0:
         return 0
-    zero, one = np.uint64(0), np.uint64(1)
-    size_a, size_b = np.uint64(len(first)), np.uint64(len(second))
-    i = j = column = start_i = start_j = zero
-    previous = second[0] if size_a == 0 else first[0] if size_b == 0 else min(first[0], second[0])
-    while i + j < size_a + size_b:
-        if i < size_a and j < size_b:
-            value, take = min(first[i], second[j]), np.uint64(first[i] <= second[j])
-        else:
-            value, take = (first[i], one) if i < size_a else (second[j], zero)
+    zero, one, end_i, end_j = np.uint64(0), np.uint64(1), np.uint64(len(first)), np.uint64(len(second))
+    i = j = zero
+    while i < end_i and j < end_j:
+        a, b = first[i], second[j]
+        event = np.uint64(b < a)
+        scores[i + j], events[i + j] = b if b < a else a, event
+        i, j = i + one - event, j + event
+        if i < end_i and j < end_j:  # each step waits for the last, so work from both ends at once
+            a, b, last = first[end_i - one], second[end_j - one], end_i + end_j - one
+            event = np.uint64(b > a)
+            scores[last], events[last] = b if b > a else a, event
+            end_i, end_j = end_i - one + event, end_j - event
+    for k in range(i, end_i):
+        scores[k + j], events[k + j] = first[k], 0
+    for k in range(j, end_j):
+        scores[i + k], events[i + k] = second[k], 1
+
+    column, rows, hits = zero, zero, zero
+    previous = scores[0]
+    for k in range(len(scores)):
+        value = scores[k]
         fresh = np.uint64(value != previous)
-        column += fresh
-        start_i, start_j = max(start_i, i * fresh), max(start_j, j * fresh)
-        i, j, previous = i + take, j + one - take, value
-        scores[column], non_events[column], events[column] = value + 0, i - start_i, j - start_j
+        carried = fresh - one  # all bits set within a run of equal scores
+        column, rows, hits = column + fresh, (rows & carried) + one, (hits & carried) + np.uint64(events[k])
+        scores[column], non_events[column], events[column], previous = value + 0, rows - hits, hits, value
     return int(np.int64(column + one))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch_pccc._accumulator import Accumulator
 from torch_pccc._inputs import check_state_size, checked_confidence, checked_ignore_index
 from torch_pccc._ranking.binned import BinnedScores
 from torch_pccc._ranking.exact import ExactScores
@@ -12,7 +13,7 @@ from torch_pccc._streaming import Streaming
 
 def accumulator_for(
     ignore_index: int | None, bin_width: float | None, confidence: float | None
-) -> ExactScores | BinnedScores:
+) -> Accumulator[Any, Ranking]:
     """Check a user's options and return the state that they ask for."""
     ignore_index, confidence = checked_ignore_index(ignore_index), checked_confidence(confidence)
     if bin_width is None:

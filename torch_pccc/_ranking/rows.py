@@ -5,7 +5,7 @@ needs to know how many rows count. Without weights the marks are int8.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 from torch_pccc import _fast, _faults
 from torch_pccc._inputs import Batch
 
-_KERNEL_LABELS = (torch.int64, torch.int32, torch.uint8, torch.bool, torch.float32, torch.float64)
+_SCORES = (torch.float32, torch.float64, torch.int64)
+_LABELS = (*_SCORES, torch.int32, torch.uint8, torch.bool)
 
 
 class Rows(NamedTuple):
@@ -25,20 +26,28 @@ class Rows(NamedTuple):
     faults: Tensor | None
 
 
+def fused_rows(scores: Any, target: Any, ignore_index: int | None) -> Rows | None:
+    """Mark two plain vectors with the kernel, unless it does not apply or they have faults."""
+    kernels = _fast.kernels("_ranking") if _fast.plain(scores) and _fast.plain(target) else None
+    if kernels is None or scores.requires_grad or target.requires_grad:
+        return None
+    if scores.ndim != 1 or scores.shape != target.shape or scores.dtype not in _SCORES or target.dtype not in _LABELS:
+        return None
+    marks = np.empty(scores.shape[0], np.int8)
+    ignore = math.nan if ignore_index is None else float(ignore_index)
+    fine = kernels.mark(_fast.dense(scores), _fast.dense(target), ignore, marks)
+    return Rows(scores, torch.from_numpy(marks), None) if fine else None
+
+
 def rows_of(batch: Batch, ignore_index: int | None, probabilities: bool = False) -> Rows:
     """Flatten and check a binary batch. With `probabilities`, scores must lie in [0, 1]."""
     preds, target, weight = batch.preds.reshape(-1), batch.target.reshape(-1), batch.weight
     scores = preds if preds.is_floating_point() else preds.long()
     if scores.itemsize < 4:  # widening is exact, and NumPy sorts float32 fastest
         scores = scores.float()
-
     plain = weight is None and not probabilities and preds.dtype != torch.uint64
-    kernels = _fast.kernels("_ranking") if plain and scores.is_cpu and target.dtype in _KERNEL_LABELS else None
-    if kernels is not None:
-        fused = np.empty(len(scores), np.int8)
-        ignore = math.nan if ignore_index is None else float(ignore_index)
-        if kernels.mark(_fast.dense(scores), _fast.dense(target), ignore, fused):
-            return Rows(scores, torch.from_numpy(fused), None)
+    if plain and (fused := fused_rows(scores, target, ignore_index)):
+        return fused
 
     target = target.double() if target.is_floating_point() else target.long()
     weight = None if weight is None else weight.reshape(-1).double()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_pccc import _fast
-from torch_pccc._arrays import Array, library, ratio
+from torch_pccc._arrays import Array, library, ratio, where
 
 
 class Pairs(NamedTuple):
@@ -27,10 +27,10 @@ def _below(weights: Array) -> Array:
     return weights.cumsum(0) - weights
 
 
-def pairs_of(mass: Array) -> Pairs:
-    """Count the pairs in one pass over the table. Counts cannot overflow."""
+def pairs_of(mass: Array, totals: Array) -> Pairs:
+    """Count the pairs in one pass over the table, given `mass.sum(1)`. Counts cannot overflow."""
     non_events, events = weights_of(mass)
-    non_total, total = non_events.sum(), events.sum()
+    non_total, total = weights_of(totals)
     if not len(events):
         return Pairs(total, total, total, total, 0)
     if isinstance(mass, np.ndarray) and len(mass) == 2:
@@ -50,7 +50,7 @@ def pairs_of(mass: Array) -> Pairs:
 def shares(concordant: Array, discordant: Array, tied: Array, gap: Array) -> dict[str, Array]:
     """Return the statistics that are ratios of pairs, from float64 sums. With one class they are NaN."""
     pairs, untied, excess = concordant + discordant + tied, concordant + discordant, concordant - discordant
-    whole = library(pairs).where(pairs > 0, pairs, np.nan)
+    whole = where(pairs > 0, pairs, np.nan)
     return {
         "concordance": concordant / whole,
         "discordance": discordant / whole,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_pccc import _faults, _normal
-from torch_pccc._arrays import library, quick, result
+from torch_pccc._arrays import quick, result, where
 from torch_pccc._ranking import statistics
 from torch_pccc._ranking.record import Ranking, exported
 from torch_pccc._ranking.table import Table
@@ -18,9 +18,10 @@ LOGGED = ("concordance", "auc", "gini", "ks")
 def step_values(table: Table, faults: Tensor) -> dict[str, Tensor]:
     """Return the loggable statistics. The table may have empty columns, and nothing is read back."""
     with np.errstate(all="ignore"):
-        sums = statistics.pairs_of(quick(table.mass))[:4]
+        mass = quick(table.mass)
+        sums = statistics.pairs_of(mass, mass.sum(1))[:4]
         stacked = np.array(sums, np.float64) if faults.is_cpu else torch.stack(sums).double()
-        shares = statistics.shares(*library(stacked).where(quick(faults).any(), math.nan, stacked))
+        shares = statistics.shares(*where(quick(faults).any(), math.nan, stacked))
     return {name: result(shares[name]) for name in LOGGED}
 
 
@@ -33,16 +34,18 @@ def summarise(table: Table, diverged: bool, confidence: float | None, bin_width:
         _faults.check_weight_scale(totals[4:].sum())
     if diverged:
         scores, mass = np.full(1, np.nan), np.full((6, 1), np.nan)
+        totals = mass.sum(1)
     with np.errstate(all="ignore"):
-        pairs = statistics.pairs_of(mass)
+        pairs = statistics.pairs_of(mass, totals)
         concordant, discordant, tied = map(int if len(mass) == 2 else float, pairs[:3])
         shares = statistics.shares(*np.array(pairs[:4], np.float64))
-        row_pairs = (float(statistics.weights_of(totals).sum()) ** 2 - totals[-2:].sum()) / 2
+        weight = sum(statistics.weights_of(totals).tolist())
+        row_pairs = np.float64(weight * weight - sum(totals[-2:].tolist())) / 2
         ranked = concordant + discordant + tied > 0
         shares["tau_a"] = (concordant - discordant) / row_pairs if ranked else math.nan
         if confidence is not None:
             shares["auc_se"] = statistics.delong_se(mass) if ranked else math.nan
-    fields = dict(zip(shares, torch.from_numpy(np.array(list(shares.values()))).unbind(), strict=True))
+    fields = {name: result(value) for name, value in shares.items()}
     if confidence is not None:
         limits = _normal.plain_limits(fields["auc"], fields["auc_se"], confidence)
         fields["auc_low"], fields["auc_high"] = (limit.clamp(0, 1) for limit in limits)

@@ -1,6 +1,7 @@
 """The score table: the events and non-events at each distinct score."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from torch_pccc import _fast
 from torch_pccc._arrays import Array
+from torch_pccc._threads import threads_for
 
 # Rows per thread below which the two classes are sorted one after the other.
-THREAD_WORK = 2**15
+THREAD_WORK = 2**16
 
 
 class Table(NamedTuple):
@@ -79,13 +81,14 @@ def joined(parts: Sequence[Part]) -> list[Part]:
 
 def tabulate(parts: Sequence[Part]) -> Table:
     """Return one table of parts whose scores are all real or all integer."""
-    tables = [part if part.mass.ndim == 2 else _of_rows(part) for part in joined(parts)]
+    tables = [part if part.mass.ndim == 2 else of_rows(part) for part in joined(parts)]
     while len(tables) > 1:  # in pairs, so that many ranks cost log(ranks) passes
         tables = [*tables[2:], _merged(tables[0], tables[1])]
     return tables[0]
 
 
-def _of_rows(part: Part) -> Table:
+def of_rows(part: Part) -> Table:
+    """Return the table of unsorted rows."""
     scores, marks = part
     if not scores.is_cpu or marks.is_floating_point():
         return trimmed(padded(part))
@@ -93,8 +96,11 @@ def _of_rows(part: Part) -> Table:
     kernels = _fast.kernels("_ranking")
     values, signs = _fast.dense(scores), marks.numpy()
     classes = kernels.split(values, signs) if kernels else (values.compress(signs < 0), values.compress(signs > 0))
-    if _fast.threads_for(2 * min(map(len, classes)), THREAD_WORK) > 1:
-        _fast.in_parallel([one.sort for one in classes])
+    if threads_for(2 * min(map(len, classes)), THREAD_WORK) > 1:
+        with ThreadPoolExecutor(1) as helper:
+            other = helper.submit(classes[0].sort)
+            classes[1].sort()
+            other.result()
     else:
         for one in classes:
             one.sort()
