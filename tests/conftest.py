@@ -52,6 +52,13 @@ def two_threads():
     torch.set_num_threads(1)
 
 
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)  # this also fills `empty` tensors with NaN
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The folder of published data, which is not part of the project."""

@@ -184,13 +184,9 @@ def test_moving_off_the_meta_device_rebuilds_zeros(v, metric, b):
 
 
 @pytest.mark.usefixtures("backend")
-def test_deterministic_mode(v, a):
-    torch.use_deterministic_algorithms(True)  # this also fills `empty` tensors with NaN
-    try:
-        metric = v.new()
-        close([metric(*a), metric.compute()], [v.expected(a)] * 2)
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_deterministic_mode(v, a, deterministic):
+    metric = v.new()
+    close([metric(*a), metric.compute()], [v.expected(a)] * 2)
 
 
 @pytest.mark.parametrize("call", ["update", "forward"])

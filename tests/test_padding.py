@@ -72,6 +72,19 @@ class Reversed(DistributedSampler):
         return reversed(list(super().__iter__()))
 
 
+class Lookalike:
+    """Pads as DistributedSampler does, without being one."""
+
+    def __init__(self, dataset, num_replicas, rank, shuffle):
+        self.dataset, self.num_replicas, self.rank, self.total_size = dataset, num_replicas, rank, 8
+
+    def __iter__(self):
+        return (index % 7 for index in range(self.rank, 8, 2))
+
+    def __len__(self):
+        return 4
+
+
 class Unpadded(DistributedSampler):
     def __iter__(self):
         return iter(range(self.rank, len(self.dataset), self.num_replicas))
@@ -86,6 +99,7 @@ def test_repeats_that_cannot_be_located_are_refused():
         lambda: counted(loaders_of(7, 2), lambda rows: rows[rows != 2]),
         lambda: counted(bucketed),
         lambda: counted(loaders_of(7, 2, sampler=Reversed)),
+        lambda: counted(loaders_of(7, 2, sampler=Lookalike)),
         lambda: counted(loaders_of(7, 2, in_order=False)),
     ):
         with pytest.raises(ValueError, match=r"could not be located.*drop_padding=False"):

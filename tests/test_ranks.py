@@ -185,6 +185,8 @@ def saving(v, rank):
         pair = MetricCollection({"a": v.new(), "b": v.new()})
         pair.load_state_dict({f"{name}.{key}": value for name in "ab" for key, value in saved.items()})
         values.append(pair.compute()["b"])
+        with pair.a.sync_context():
+            close(pair.a.compute(), values[-1])
         pair.update(*v.data(seed=9))
         values.append(pair.compute()["b"])
     return values, own, whole

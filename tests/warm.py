@@ -6,6 +6,8 @@ import sys
 if os.environ.get("TORCH_PCCC_TEST_WITHOUT_NUMBA"):
     sys.modules["numba"] = None
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a plain check would spoil CUDA for forked ranks
+
 import accelerate  # noqa: F401
 import pytest  # noqa: F401
 import torch

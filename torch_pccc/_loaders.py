@@ -1,9 +1,9 @@
 """Where a distributed loader's repeats are, read from its samplers without iterating them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler
 
 
 class Layout(NamedTuple):
@@ -36,7 +36,7 @@ def layout_of(loader: Any) -> Layout | None:
     for sampler in _nested(batcher):
         if _named(sampler, "BatchSamplerShard"):
             layout = _accelerate(sampler, len(loader))
-        elif isinstance(sampler, DistributedSampler):
+        elif all(hasattr(sampler, name) for name in ("num_replicas", "rank", "total_size")):
             layout = _distributed(sampler, batcher)
         else:
             continue
@@ -63,13 +63,15 @@ def _nested(sampler: Any, depth: int = 3) -> Iterator[Any]:
 
 
 def _iterates_as(sampler: object, *names: str) -> bool:
+    """Whether `__iter__` is that of one of PyTorch's or Lightning's classes."""
     method = getattr(type(sampler), "__iter__", None)
-    return getattr(method, "__qualname__", "").removesuffix(".__iter__") in names
+    stock = getattr(method, "__module__", "").startswith(("torch.", "lightning"))
+    return stock and getattr(method, "__qualname__", "").removesuffix(".__iter__") in names
 
 
 def _distributed(sampler: Any, batcher: Any) -> Layout | None:
     if not _iterates_as(sampler, "DistributedSampler", "DistributedSamplerWrapper"):
-        return _subclassed(sampler)
+        return _custom(sampler)
     rows, size = sampler.num_samples, len(sampler.dataset)
     if sampler.total_size <= size:
         return None
@@ -86,14 +88,13 @@ def _distributed(sampler: Any, batcher: Any) -> Layout | None:
     return Layout(batches, batch_size, rows - (batches - 1) * batch_size, rows - own)
 
 
-def _subclassed(sampler: Any) -> Layout | None:
-    """A subclass may deal rows in any order. Only its length can show that it adds none."""
-    try:
-        size = len(sampler.dataset)
-        own = len(range(sampler.rank, size, sampler.num_replicas))
-        return UNKNOWN if len(sampler) > own and getattr(sampler, "total_size", size) > size else None
-    except (AttributeError, TypeError):  # it skipped the base class's __init__, and so its padding
+def _custom(sampler: Any) -> Layout | None:
+    """A custom sampler may deal rows in any order. Only its length can show that it adds none."""
+    dataset = getattr(sampler, "dataset", None)
+    if not isinstance(dataset, Sized) or not hasattr(sampler, "__len__"):
         return None
+    own = len(range(sampler.rank, len(dataset), sampler.num_replicas))
+    return UNKNOWN if len(sampler) > own and sampler.total_size > len(dataset) else None
 
 
 def _accelerate(shard: Any, batches: int) -> Layout | None:

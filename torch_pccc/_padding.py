@@ -55,8 +55,9 @@ def counts_whole(preds: Any) -> bool:
     record = _current.get()
     if record is None:
         return True
-    record.read, now, shape = True, record.now, getattr(preds, "shape", ())
-    return isinstance(now, Step) and not now.repeats and bool(now.size and shape) and shape[0] % now.size == 0
+    record.read, now = True, record.now
+    rows = next(iter(getattr(preds, "shape", ())), 0)
+    return isinstance(now, Step) and not now.repeats and now.size > 0 and rows > 0 and rows % now.size == 0
 
 
 def drop_repeats(batch: Batch) -> tuple[Batch, bool]:

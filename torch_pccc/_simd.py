@@ -97,7 +97,8 @@ def run_team(_: Any, openmp: Any, function: Any, argument: Any, threads: Any) ->
 
         with builder.if_else(builder.icmp_signed(">", threads, word(1))) as (several, one):
             with several:
-                call(openmp, function, argument, builder.trunc(threads, unsigned), unsigned(0))
+                # PyTorch's whole team: asking for fewer would make libgomp end the others, to be restarted.
+                call(openmp, function, argument, unsigned(0), unsigned(0))
             with one:
                 call(function, argument)
 
@@ -232,6 +233,6 @@ def read(kind: int, address: int, start: int, step: int, out: Array, length: int
         for i in range(length):
             out[i] = pointer(address, np.uint8)[start + i * step]
     if step == 1:  # let memory fetch what comes next while the caller computes
-        size = _SIZES[kind]
-        for offset in range(0, min(length * size, PREFETCH), 64):
-            _prefetch(address + (start + length) * size + offset)
+        itemsize = _SIZES[kind]
+        for offset in range(0, min(length * itemsize, PREFETCH), 64):
+            _prefetch(address + (start + length) * itemsize + offset)

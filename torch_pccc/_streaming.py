@@ -331,7 +331,7 @@ class Streaming(_Unwrapped, Generic[Record]):
 
     def _claim(self) -> None:
         """Keep a loaded state on one rank. Not decided on loading, which may come before the ranks start."""
-        if self._owner is not None and not self._update_count:
+        if self._owner is not None and not self._update_count and not self._is_synced:
             rank, ranks = _ranks.place(self.process_group)
             if rank != self._owner % ranks:
                 self._keep(self._accumulator.empty(self._device))

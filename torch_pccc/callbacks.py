@@ -1,11 +1,11 @@
 """The Lightning callback. It installs itself, so most programs never import this module."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
+from lightning.pytorch.utilities import CombinedLoader
 
 from torch_pccc import _padding
 from torch_pccc._loaders import UNKNOWN, Layout, layout_of
@@ -47,7 +47,7 @@ class DropPadding(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
     def _read(self, loaders: Any, limits: list[float], step: Any) -> None:
         fetches_itself = "dataloader_iter" in inspect.signature(step).parameters
         self._layouts = []
-        for loader, limit in zip(_flattened(loaders, len(limits)), limits, strict=False):
+        for loader, limit in zip(CombinedLoader(loaders).flattened, limits, strict=False):
             layout = layout_of(loader)
             if layout is not None and fetches_itself:
                 layout = UNKNOWN
@@ -78,12 +78,3 @@ class DropPadding(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
         for name, module in pl_module.named_modules(remove_duplicate=False):
             if isinstance(module, Streaming):
                 saved.update(module.whole_state_dict(f"{name}."))
-
-
-def _flattened(loaders: Any, expected: int) -> list[Any]:
-    """List loaders in the order of `dataloader_idx`. A list of ready batches is one loader."""
-    nested = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-    if not isinstance(nested, list | tuple):
-        return [loaders]
-    found = [leaf for inner in nested for leaf in _flattened(inner, 0)]
-    return found if len(found) >= expected else found + [None] * (expected - len(found))

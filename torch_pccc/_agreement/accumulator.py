@@ -1,6 +1,5 @@
 """P-CCC and Brier from end to end: batch → sums → record."""
 
-import contextlib
 import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -65,11 +64,9 @@ class AgreementSums(Additive[Agreement]):
             for index, run in enumerate(influence.units(batch, options)):
                 spread.add(state[split:], run, options, (serial << 24) + index)
                 state[:split] += sums.pack(run.sums, by_row=True)
-        elif batch.preds.numel() and ((tracked := batch.requires_grad) or not add_fused(state, options, *batch)):
-            # Inference mode makes small operations cheaper.
-            with contextlib.nullcontext() if tracked else torch.inference_mode():
-                # Added last, so that running out of memory halfway leaves the state as it was.
-                state += reduce(torch.add, (sums.pack(sums.block_sums(b, options)) for b in blocks(batch)))
+        elif batch.preds.numel() and (batch.requires_grad or not add_fused(state, options, *batch)):
+            # Added last, so that running out of memory halfway leaves the state as it was.
+            state += reduce(torch.add, (sums.pack(sums.block_sums(b, options)) for b in blocks(batch)))
         return state
 
     def plain_values(self, batch: Batch) -> dict[str, Tensor]:

@@ -19,6 +19,8 @@ from torch_pccc._threads import openmp, threads_for
 
 # Elements per thread below which starting a thread costs more than it saves.
 THREAD_WORK = 2**13
+# Bytes of scratch for all threads together, which limits their number where the classes are many.
+SCRATCH = 2**25
 
 Form = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
@@ -27,6 +29,7 @@ class _Plan(NamedTuple):
     job: Array
     address: int
     size: int
+    most_threads: int
 
 
 def add_fused(state: Tensor, options: Options, preds: Any, target: Any, weight: Any) -> bool:
@@ -42,7 +45,7 @@ def add_fused(state: Tensor, options: Options, preds: Any, target: Any, weight: 
     if plan is None:
         return False
     addresses = preds.data_ptr(), target.data_ptr(), 0 if weight is None else weight.data_ptr()
-    threads = threads_for(plan.size, THREAD_WORK)
+    threads = min(threads_for(plan.size, THREAD_WORK), plan.most_threads)
     done: bool = kernels.run(plan.address, *addresses, state.data_ptr() + 8 * FAULTS, threads, openmp())
     return done
 
@@ -95,7 +98,9 @@ def _plan(options: Options, *forms: Form | None) -> _Plan | None:
     }
     for name, value in fields.items():
         job[name] = value
-    return _Plan(job, job.ctypes.data, size)
+    scratch = 8 * (2 * sums.size(options) + classes * (1 if along_classes else width))
+    # Each thread's sums are added up at the end, which needs several positions to pay off.
+    return _Plan(job, job.ctypes.data, size, max(1, min(SCRATCH // scratch, rows * per_row // 4)))
 
 
 def _position_step(tensor: Tensor) -> int | None:

@@ -94,8 +94,8 @@ def run(plan: int, preds: int, target: int, weight: int, sums: int, threads: int
     job.shares = min(threads, job.tiles) if openmp else 1
     room, start = _room(job)
     outs = np.empty(room * job.shares + 8)
-    start += -np.int64(outs.ctypes.data) % 64 // 8
     job.outs = (np.int64(outs.ctypes.data) + 63) // 64 * 64
+    start += (job.outs - np.int64(outs.ctypes.data)) // 8
     run_team(openmp, job.worker, np.int64(jobs.ctypes.data), job.shares)
     if jobs[0].failed:
         return False

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_pccc._agreement.options import Options
-from torch_pccc._agreement.values import prepare
+from torch_pccc._agreement.values import prepare, sums_slowly
 from torch_pccc._arrays import Array
 from torch_pccc._faults import FAULTS
 from torch_pccc._inputs import Batch
@@ -60,7 +60,7 @@ def block_sums(block: Batch, options: Options, by_row: bool = False) -> Sums:
     axes = [*([] if by_row else [0]), *range(2, p.ndim)]
 
     def by_class(values: Tensor) -> Tensor:
-        if axes == [0] and values.shape[1] > 1 and values.numel() > 2**15:  # `sum` is slow on narrow matrices
+        if axes == [0] and values.shape[1] > 1 and sums_slowly(values):
             return values.T.mv(values.new_ones(len(values)))
         return values.sum(axes) if axes else values
 

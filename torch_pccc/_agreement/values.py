@@ -84,9 +84,13 @@ def _improbable(values: Tensor, total: Tensor, multiclass: bool) -> Tensor:
     return (least < LOWEST) | (most > HIGHEST) | ((total - 1).abs() > SUM_SLACK)
 
 
+def sums_slowly(values: Tensor) -> bool:
+    """Whether a product with ones beats `sum`, which on the CPU is slow over a narrow matrix."""
+    return values.ndim == 2 and values.is_cpu and values.numel() > 2**15
+
+
 def _row_sums(values: Tensor) -> Tensor:
-    # `sum` is slow over a short last axis.
-    return values.mv(values.new_ones(values.shape[1])) if values.ndim == 2 and values.numel() > 2**15 else values.sum(1)
+    return values.mv(values.new_ones(values.shape[1])) if sums_slowly(values) else values.sum(1)
 
 
 def _between(values: Tensor, low: float, high: float) -> bool:

@@ -70,6 +70,21 @@ def merge_classes(first: Array, second: Array, scores: Array, non_events: Array,
 
 
 @kernel
+def collapse_weighted(values: Array, marks: Array, scores: Array, mass: Array) -> int:
+    """Tabulate sorted rows into a mass of zeros, and return the number of columns used."""
+    used = 0
+    for i in range(len(values)):
+        if marks[i] != 0:
+            used += used == 0 or values[i] != scores[used - 1]
+            row, weight = int(marks[i] > 0), abs(marks[i])
+            scores[used - 1] = values[i] + 0
+            mass[row, used - 1] += 1
+            mass[2 + row, used - 1] += weight
+            mass[4 + row, used - 1] += weight * weight
+    return used
+
+
+@kernel
 def merge_tables(
     first: Array, second: Array, non_a: Array, events_a: Array, non_b: Array, events_b: Array,
     scores: Array, non_events: Array, events: Array,

@@ -90,11 +90,15 @@ def tabulate(parts: Sequence[Part]) -> Table:
 def of_rows(part: Part) -> Table:
     """Return the table of unsorted rows."""
     scores, marks = part
-    if not scores.is_cpu or marks.is_floating_point():
+    kernels = _fast.kernels("_ranking") if scores.is_cpu else None
+    if not scores.is_cpu or (marks.is_floating_point() and not kernels):
         return trimmed(padded(part))
-    # Sorting the values of each class is several times faster than an argsort of both.
-    kernels = _fast.kernels("_ranking")
     values, signs = _fast.dense(scores), marks.numpy()
+    if kernels and marks.is_floating_point():
+        order = np.argsort(values)
+        distinct, mass = np.empty_like(values), np.zeros((6, len(values)))
+        return _fitted(distinct, mass, kernels.collapse_weighted(values.take(order), signs.take(order), distinct, mass))
+    # Sorting the values of each class is several times faster than an argsort of both.
     classes = kernels.split(values, signs) if kernels else (values.compress(signs < 0), values.compress(signs > 0))
     if threads_for(2 * min(map(len, classes)), THREAD_WORK) > 1:
         with ThreadPoolExecutor(1) as helper:
@@ -123,8 +127,11 @@ def _filled(merge: partial[int], first: Array, second: Array) -> Table:
     """Let a kernel fill a table that has room for two sorted arrays."""
     room = len(first) + len(second)
     scores, mass = np.empty(room, first.dtype), np.empty((2, room), np.int64)
-    used = merge(scores, mass[0], mass[1])
-    scores, mass = scores[:used], mass[:, :used]
+    return _fitted(scores, mass, merge(scores, mass[0], mass[1]))
+
+
+def _fitted(scores: Array, mass: Array, used: int) -> Table:
+    room, scores, mass = len(scores), scores[:used], mass[:, :used]
     if 2 * used < room:  # memory follows the distinct scores
         scores, mass = scores.copy(), mass.copy()
     return Table(torch.from_numpy(scores), torch.from_numpy(mass))
