@@ -16,18 +16,18 @@ from torch_pccc import PCCC, functional
 SHAPES = [(32, 10), (256, 100), (256, 1000), (4096, 1000), (524_288, 19), (512, 50_257), (256,), (1_048_576,)]
 
 
-def _against_brier(suite, shapes, device, logits=False):
+def _against_brier(shapes, device, logits=False):
     for shape in shapes:
         task, classes = ("binary", 1) if len(shape) == 1 else ("multiclass", shape[1])
         batches = data.batches(task, shape, device, logits=logits)
         peer = peers.brier(classes).to(device)
         peer = peers.Adapted(peer, task, logits=True) if logits else peer
         ours = epoch(PCCC(task, classes, from_logits=logits).to(device), batches)
-        yield race(suite, describe(shape, len(batches)), ours, {"Brier": epoch(peer, batches)}, one_read(batches))
+        yield race(describe(shape, len(batches)), ours, {"Brier": epoch(peer, batches)}, one_read(batches))
 
 
 def probabilities(device, rng):
-    yield from _against_brier("probabilities", SHAPES, device)
+    yield from _against_brier(SHAPES, device)
 
 
 def logits(device, rng):
@@ -35,12 +35,12 @@ def logits(device, rng):
     fresh = [
         (log_uniform(rng, 16, 2**22 // classes), classes) for classes in (log_uniform(rng, 2, 30_000) for _ in range(8))
     ]
-    yield from _against_brier("logits", SHAPES + fresh, device, logits=True)
+    yield from _against_brier(SHAPES + fresh, device, logits=True)
 
 
 def no_numba(device, rng):
     with without_numba():
-        yield from _against_brier("no_numba", SHAPES, device)
+        yield from _against_brier(SHAPES, device)
 
 
 def accuracy(device, rng):
@@ -54,9 +54,7 @@ def accuracy(device, rng):
         ours = PCCC("multiclass", shape[1], from_logits=True, ignore_index=ignore_index).to(device)
         peer = MulticlassAccuracy(shape[1], ignore_index=ignore_index).to(device)
         case = f"{call}, {describe(shape, len(batches))} {str(dtype)[6:]}"
-        yield race(
-            "accuracy", case, epoch(ours, batches, call), {"Accuracy": epoch(peer, batches, call)}, one_read(batches)
-        )
+        yield race(case, epoch(ours, batches, call), {"Accuracy": epoch(peer, batches, call)}, one_read(batches))
 
 
 def numpy_input(device, rng):
@@ -64,7 +62,6 @@ def numpy_input(device, rng):
         p, y = (tensor.numpy() for tensor in data.batch(task, shape, "cpu", dtype=torch.float64))
         p = p if task == "binary" else p / p.sum(1, keepdims=True)
         yield race(
-            "numpy_input",
             f"`brier_score`, {describe(shape)}",
             lambda p=p, y=y, task=task: functional.brier_score(p, y, task),
             {"scikit-learn": lambda p=p, y=y: brier_score_loss(y, p)},
@@ -77,13 +74,7 @@ def intervals(device, rng):
         batches = data.batches("multiclass", (256, classes), device)[:20]
         ours = PCCC("multiclass", classes, confidence=0.95).to(device)
         peer = BootStrapper(peers.brier(classes), 200).to(device)
-        yield race(
-            "intervals",
-            describe((256, classes), 20),
-            epoch(ours, batches),
-            {"BootStrapper": epoch(peer, batches)},
-            rounds=3,
-        )
+        yield race(describe((256, classes), 20), epoch(ours, batches), {"BootStrapper": epoch(peer, batches)}, rounds=3)
 
 
 def _random_case(rng):
@@ -118,4 +109,4 @@ def surface(device, rng):
             *(name for name, on in (options | {"per class": per_class}).items() if on is True),
         ]
         case = f"{call}, {task} {describe(shape, len(batches))} {', '.join(words)}"
-        yield race("surface", case, epoch(ours.to(device), batches, call), rivals, one_read(batches), rounds=3)
+        yield race(case, epoch(ours.to(device), batches, call), rivals, one_read(batches), rounds=3)

@@ -17,32 +17,56 @@ from torch_pccc import PCCC, Concordance
 
 
 class Scored(lightning.LightningModule):
-    def __init__(self, metric):
+    def __init__(self, metric, every_step):
         super().__init__()
-        self.metric = metric
+        self.metric, self.every_step = metric, every_step
 
     def validation_step(self, batch):
         if self.metric is not None:
             self.metric.update(*batch)
-            self.log_dict(self.metric.scalars() if isinstance(self.metric, PCCC) else {"accuracy": self.metric})
+            if self.every_step:
+                self.log_metric()
+
+    def on_validation_epoch_end(self):
+        if self.metric is not None and not self.every_step:
+            self.log_metric()
+
+    def log_metric(self):
+        self.log_dict(self.metric.scalars() if isinstance(self.metric, PCCC) else {"accuracy": self.metric})
 
 
-def lightning_epoch(device, rng):
-    """The time that logging adds to an epoch whose step does nothing else."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+def _added_time(device, rng, every_step):
+    """The time that logging adds to a validation epoch whose step does nothing else."""
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
-    for shape in ((32, 10), (rng.randint(64, 256), rng.randint(50, 1000))):
+    trainer = partial(lightning.Trainer, accelerator=device, devices=1, logger=False, enable_progress_bar=False)
+    for shape in (
+        (32, 10),
+        (rng.randint(64, 256), rng.randint(20, 100)),
+        (rng.randint(64, 256), rng.randint(500, 1000)),
+    ):
         loader = torch.utils.data.DataLoader(data.batches("multiclass", shape, "cpu", logits=True) * 6, batch_size=None)
         metrics = {
             "bare": None,
             "ours": PCCC("multiclass", shape[1], from_logits=True),
             "peer": MulticlassAccuracy(shape[1]),
         }
-        trainer = partial(lightning.Trainer, accelerator=device, devices=1, logger=False, enable_progress_bar=False)
-        runs = {name: partial(trainer().validate, Scored(m), loader, verbose=False) for name, m in metrics.items()}
+        runs = {
+            name: partial(trainer().validate, Scored(m, every_step), loader, verbose=False)
+            for name, m in metrics.items()
+        }
         times = medians(runs, rounds=9)
-        added = (times[name] - times["bare"] for name in ("ours", "peer"))
-        yield Row("lightning_epoch", data.describe(shape, len(loader)), *added, "Accuracy")
+        added = (max(times[name] - times["bare"], 1e-4) for name in ("ours", "peer"))  # noise can exceed it
+        where = "each step" if every_step else "epoch end"
+        yield Row(f"Logged at {where}, {data.describe(shape, len(loader))}", *added, "Accuracy")
+
+
+def log_every_step(device, rng):
+    return _added_time(device, rng, every_step=True)
+
+
+def log_at_epoch_end(device, rng):
+    return _added_time(device, rng, every_step=False)
 
 
 def _sync_rank(rank, store, results):
@@ -65,7 +89,7 @@ def _sync_rank(rank, store, results):
             metric.update(*data.batch(*source, "cpu"))
         # A fixed number of calls, since both ranks must make the same ones.
         times = torch.tensor([[seconds(metric.compute, 10) for metric in (ours, peer)] for _ in range(9)])
-        rows.append(Row("sync", case, *times.median(0).values.tolist(), name))
+        rows.append(Row(case, *times.median(0).values.tolist(), name))
     if rank == 0:
         results.put(rows)
     dist.destroy_process_group()

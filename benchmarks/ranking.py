@@ -20,7 +20,7 @@ def _scores(rows, events, logits, device):
     return x if logits else x.sigmoid(), y
 
 
-def _one_call(suite, rows, events, logits, device):
+def _one_call(rows, events, logits, device):
     s, y = _scores(rows, events, logits, device)
     rivals = {
         "torcheval": partial(torcheval_auroc, s, y),
@@ -28,14 +28,14 @@ def _one_call(suite, rows, events, logits, device):
         "scikit-learn": partial(roc_auc_score, y.cpu().numpy(), s.cpu().numpy()),
     }
     case = f"{rows:,} {'logits' if logits else 'probabilities'}, {events:.0%} events"
-    return race(suite, case, partial(functional.ranking, s, y), rivals, rounds=5 if rows < 10**7 else 3)
+    return race(case, partial(functional.ranking, s, y), rivals, rounds=5 if rows < 10**7 else 3)
 
 
 def ranking(device, rng):
     for rows in (10**4, 10**6, 10**7):
         for logits in (False, True):
             for events in (0.5, 0.05):
-                yield _one_call("ranking", rows, events, logits, device)
+                yield _one_call(rows, events, logits, device)
 
 
 def ranking_more(device, rng):
@@ -45,17 +45,12 @@ def ranking_more(device, rng):
         rivals = {"TorchMetrics": epoch(BinaryAUROC(validate_args=False).to(device), batches, call)}
         if call == "update":
             rivals["torcheval"] = epoch(torcheval.metrics.BinaryAUROC(device=device), batches)
-        yield race(
-            "ranking_more",
-            f"{call}, {describe([size], number)}",
-            epoch(Concordance().to(device), batches, call),
-            rivals,
-        )
+        yield race(f"{call}, {describe([size], number)}", epoch(Concordance().to(device), batches, call), rivals)
     s, y = _scores(10**6, 0.3, False, device)
     w = torch.rand(len(s), device=device)
     ours, peer = partial(functional.ranking, s, y, sample_weight=w), partial(torcheval_auroc, s, y, weight=w)
-    yield race("ranking_more", "1,000,000 with weights", ours, {"torcheval": peer})
+    yield race("1,000,000 with weights", ours, {"torcheval": peer})
     with without_numba():
-        row = _one_call("ranking_more", 10**6, 0.5, False, device)
+        row = _one_call(10**6, 0.5, False, device)
     row.case += ", without Numba"
     yield row

@@ -6,6 +6,7 @@ import random
 import statistics
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -26,7 +27,8 @@ SUITES = {
     agreement.surface: (None, None),
     ranking.ranking: (5, None),
     ranking.ranking_more: (None, None),
-    loops.lightning_epoch: (1, None),
+    loops.log_every_step: (1, None),
+    loops.log_at_epoch_end: (1, None),
     loops.sync: (None, None),
 }
 
@@ -37,6 +39,7 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(names)}; default all")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the fresh shapes")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="where the tables are written")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(names):
         parser.error(f"unknown suites {sorted(unknown)}")
@@ -45,28 +48,34 @@ def main():
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchmetrics", "numba", "numpy"))
     print(f"Seed {args.seed}; {hardware}; {packages}\n")
 
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    def show(name, text):
+        print(f"## {name}\n\n{text}\n", flush=True)
+        (args.out / f"{name}.txt").write_text(text + "\n", encoding="utf-8")
+
     everything, missed = [], []
+    overview = ["| Suite | Cases | Worst ratio | Target | Geometric mean | Target |", "|---|--:|--:|--:|--:|--:|"]
     for suite, targets in SUITES.items():
-        if suite.__name__ in chosen:
+        if (name := suite.__name__) in chosen:
             torch.manual_seed(args.seed)
-            rows = list(suite(args.device, random.Random(f"{args.seed} {suite.__name__}")))
+            rows = list(suite(args.device, random.Random(f"{args.seed} {name}")))
+            show(name, table(rows))
             ratios = [row.ratio for row in rows]
-            found = min(ratios), statistics.geometric_mean(ratios)
-            print(
-                f"## {suite.__name__}: worst {found[0]:.2f}×, geometric mean {found[1]:.2f}×\n\n{table(rows)}\n",
-                flush=True,
-            )
-            missed += [
-                f"{suite.__name__} ({f:.2f}× < {t}×)" for f, t in zip(found, targets, strict=True) if t and f < t
-            ]
+            found = list(zip((min(ratios), statistics.geometric_mean(ratios)), targets, strict=True))
+            cells = [f"{ratio:.2f}× | {f'{target}×' if target else ''}" for ratio, target in found]
+            overview.append(f"| `{name}` | {len(rows)} | {' | '.join(cells)} |")
+            missed += [f"{name} ({ratio:.2f}× < {target}×)" for ratio, target in found if target and ratio < target]
             everything += rows
     if "footprint" in chosen:
-        print("## footprint\n\n| Measure | Value | Limit |\n|---|--:|--:|")
+        lines = ["| Measure | Value | Limit |", "|---|--:|--:|"]
         for what, value, unit, most in footprint():
-            print(f"| {what} | {value:.3g} {unit} | {f'{most} {unit}' if most else ''} |", flush=True)
+            lines.append(f"| {what} | {value:.3g} {unit} | {f'{most} {unit}' if most else ''} |")
             missed += [what] * bool(most and value > most)
+        show("footprint", "\n".join(lines))
     if everything:
-        print(f"\n## The worst of all\n\n{table(sorted(everything, key=lambda row: row.ratio)[:10])}")
+        show("worst", table(sorted(everything, key=lambda row: row.ratio)[:10]))
+        show("overview", "\n".join(overview))
     if missed and on_cpu:
         sys.exit(f"\nTargets missed: {'; '.join(missed)}")
 

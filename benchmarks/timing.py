@@ -17,7 +17,6 @@ ROUND_SECONDS = 0.03
 
 @dataclasses.dataclass
 class Row:
-    suite: str
     case: str
     ours: float
     peer: float
@@ -49,11 +48,11 @@ def medians(functions, rounds=ROUNDS):
     return {name: statistics.median(one[name] for one in times) for name in functions}
 
 
-def race(suite, case, ours, peers, floor=None, rounds=ROUNDS):
+def race(case, ours, peers, floor=None, rounds=ROUNDS):
     """Return our time beside the fastest peer's."""
     times = medians({"ours": ours, **peers, **({"floor": floor} if floor else {})}, rounds)
     fastest = min(peers, key=times.get)
-    return Row(suite, case, times["ours"], times[fastest], fastest, times.get("floor"))
+    return Row(case, times["ours"], times[fastest], fastest, times.get("floor"))
 
 
 def epoch(metric, batches, call="update", finish="compute"):
@@ -77,7 +76,7 @@ def one_read(batches):
 
 @contextlib.contextmanager
 def without_numba():
-    with mock.patch.object(_fast, "kernels", lambda package: None):
+    with mock.patch.object(_fast, "kernels", {}.get):
         yield
 
 
