@@ -287,7 +287,7 @@ def test_running(v, a, b):
 
 
 def test_metric_tracker(v, a, b):
-    tracker = MetricTracker(v.new(), maximize=v.new().higher_is_better)
+    tracker = MetricTracker(v.new(), maximize=None)
     for batch in (a, b):
         tracker.increment()
         tracker.update(*batch)

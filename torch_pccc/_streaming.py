@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Generic
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 import torch
 from torch import Tensor
@@ -41,8 +41,9 @@ class Streaming(_Unwrapped, Generic[Record]):
     __jit_unused_properties__: ClassVar = [*Metric.__jit_unused_properties__, "_state"]
     _field: ClassVar[str]  # of the record, for `compute`
     _limits: ClassVar[tuple[str, ...]] = ()  # the fields of its interval
-    _computed: Any  # the last record
-    _forward_cache: Any
+    if TYPE_CHECKING:  # on Python 3.10, TorchScript takes `Any` for `Final`
+        _computed: Any  # the last record
+        _forward_cache: Any
     _step: dict[str, Tensor]  # the values of the last `forward`
     _unread: set[int]  # the scalars that have not yet read the last record
     _owner: int | None  # the rank that a loaded state belongs to
