@@ -23,7 +23,7 @@ def blocks(page, language="python"):
 
 def check_readme_program(**options):
     """Run the README's program as it stands, then hold its result against the definition."""
-    Path("train.py").write_text(blocks(ROOT / "README.md")[0] + _CHECK)
+    Path("train.py").write_text("".join(blocks(ROOT / "README.md")) + _CHECK)
     assert "exact on 2 ranks" in run("train.py", **options)
 
 

@@ -1,6 +1,7 @@
 """Charts and printed records."""
 
 import dataclasses
+import json
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,7 +12,7 @@ from samples import A, B, close, draw, make, stream
 from torch_pccc import Concordance
 from torch_pccc.functional import agreement, ranking
 
-CHARTS = {"roc": "AUC 0.778", "gains": "top 10% holds 20%", "lift": "2.00 in top 10%", "ks": "KS 0.667 at score 0.4"}
+CHARTS = {"roc": "AUC 0.778", "gains": "Top 10% holds 20%", "lift": "2.00 in top 10%", "ks": "KS 0.667 at score 0.4"}
 
 
 @pytest.mark.parametrize(("name", "figure"), CHARTS.items())
@@ -23,6 +24,21 @@ def test_a_chart_has_labels_the_chance_line_and_its_key_figure(name, figure):
     legend = [text.get_text() for text in ax.get_legend().get_texts()]
     assert "Chance" in legend
     assert any(figure in text for text in legend)
+
+
+@pytest.mark.parametrize("name", CHARTS)
+def test_two_models_share_a_chart(name):
+    _, ax = getattr(ranking(*A), f"plot_{name}")(label="old")
+    first = len(ax.lines)
+    getattr(ranking(A[1], A[1]), f"plot_{name}")(ax=ax, label="new")
+    legend = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert len(legend) == len(set(legend))
+    assert ax.lines[0].get_color() != ax.lines[first].get_color()
+
+
+def test_records_convert_to_plain_values():
+    assert json.loads(json.dumps(ranking(*A).to_dict()))["auc"] == 7 / 9
+    close(agreement(*B, "multiclass").to_dict()["label_mean"], [0.4, 0.4, 0.2])
 
 
 def test_the_confusion_chart_shows_the_counts():

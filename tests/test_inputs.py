@@ -74,6 +74,14 @@ def test_labels_of_any_type(dtype):
     assert pccc(y, y, "binary", sample_weight=np.ones(6, dtype)) == ranking(y, y).auc == 1
 
 
+@pytest.mark.parametrize("dtype", ["boolean", "Int64", "Float64", "object"])
+def test_missing_labels_are_named_or_weighted_away(dtype):
+    y = pd.Series([*A[1], None], dtype=dtype)
+    close(pccc([*A[0], 0.5], y, "binary", sample_weight=y.notna()), 0.502325581, 1e-9)
+    with pytest.raises(ValueError, match=r"`target` has 1 invalid entry.*missing label"):
+        pccc([*A[0], 0.5], y, "binary")
+
+
 def test_uint8_labels_do_not_wrap_onto_ignore_index():
     labels = torch.tensor([156, 1], dtype=torch.uint8)
     assert agreement(torch.full((2, 200), 0.005), labels, "multiclass", ignore_index=-100).count == 2

@@ -31,12 +31,14 @@ def _as_numpy(name: str, data: ArrayLike) -> Array:
         array = np.asarray(data)
         if array.dtype == object:  # pandas holds mixed and nullable columns this way
             array = np.array(array.tolist())
+        if array.dtype == object and hasattr(data, "isna"):
+            array = np.array(np.where(data.isna(), np.nan, array).tolist())
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise TypeError(
-            f"`{name}` must hold real numbers, got {type(data).__name__} of dtype {array.dtype}. "
-            "Encode text labels as integers, and fill or drop missing values."
+            f"`{name}` must hold real numbers, got dtype {getattr(data, 'dtype', array.dtype)}. "
+            "Encode text labels as numbers, as in `target == 'yes'`."
         )
     native = np.dtype(f"{array.dtype.kind}{min(array.itemsize, 8)}")
     if array.dtype != native or any(step < 0 or step % array.itemsize for step in array.strides):

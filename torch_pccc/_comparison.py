@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from torch_pccc import _normal, _text
+from torch_pccc._plain import Plain
 
 
 @dataclass(frozen=True, eq=False)
-class Difference:
+class Difference(Plain):
     """One statistic of model a minus that of model b, on the same rows.
 
     Attributes:

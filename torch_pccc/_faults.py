@@ -58,6 +58,7 @@ def report(counts: Array, preds_rule: str, target_rule: str, preds_name: str = "
     if not any(found := counts.tolist()):
         return False
     faults = Faults(*map(int, found))
+    target_rule += " A missing label (NaN) needs a `sample_weight` of 0, or filling with `ignore_index`."
     rules = {preds_name: preds_rule, "target": target_rule, "sample_weight": "Weights must be finite and >= 0."}
     problems = [
         f"`{name}` has {number} invalid {'entry' if number == 1 else 'entries'}. {rule}"

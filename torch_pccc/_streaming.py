@@ -217,11 +217,13 @@ class Streaming(_Unwrapped, Generic[Record]):
         if val is not None:
             return self._plot(val, ax)
         record = self.summary()
-        figure, ax = self._plot(self._pick(record, self._field), ax)
+        _, ax = self._plot(self._pick(record, self._field), ax)
         limits = [getattr(record, field) for field in self._limits]
         if limits and limits[0] is not None:
-            ax.vlines(range(limits[0].numel()), *(limit.reshape(-1).tolist() for limit in limits), color="black")
-        return figure, ax
+            ends, places = [limit.reshape(-1).tolist() for limit in limits], range(limits[0].numel())
+            ax.vlines(places, *ends, color="black")
+            ax.plot([*places, *places], [*ends[0], *ends[1]], "k_", markersize=24)  # a short bar hides in the marker
+        return ax.figure, ax
 
     # Ranks.
 
@@ -384,6 +386,9 @@ class _Scalar(_Unwrapped):
         parent = self._source[0]
         if parent.update_called or parent._owner is not None or parent._computed is not None:
             parent.reset()
+
+    def __repr__(self) -> str:
+        return f"<{self._source[1]} for Lightning's log_dict; outside it, use summary()>"
 
     def to(self, *_: Any, **__: Any) -> "_Scalar":
         return self  # `self.log` calls this on every step

@@ -27,7 +27,9 @@ class AgreementSums(Additive[Agreement]):
     options: Options
 
     def __repr__(self) -> str:
-        return ", ".join(f"{key}={value!r}" for key, value in self.options._asdict().items())
+        names = {"classes": {"multiclass": "num_classes", "multilabel": "num_labels"}.get(self.options.task)}
+        shown = ((names.get(key, key), value) for key, value in self.options._asdict().items())
+        return ", ".join(f"{key}={value!r}" for key, value in shown if key)
 
     @property
     def name(self) -> str:

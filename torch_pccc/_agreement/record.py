@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from torch_pccc import _text
+from torch_pccc._plain import Plain
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Agreement:
+class Agreement(Plain):
     """P-CCC and Brier of one set of predictions.
 
     Statistics are float64 tensors: scalars, or one entry per class with `average=None`. The standard

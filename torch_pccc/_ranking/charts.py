@@ -9,7 +9,7 @@ from torch_pccc._arrays import Array
 
 Chart = tuple[Any, Any]
 
-MODEL, OTHER, CHANCE = "#1f5fa8", "#d1691a", "#777777"
+REFERENCE = "#777777"
 POINTS = 2000
 TARGETED = "Share of population, highest scores first"
 
@@ -23,6 +23,16 @@ def _axes(ax: Any, title: str, x: str, y: str) -> Any:
         ax = pyplot.subplots(figsize=(5, 4.2), layout="constrained")[1]
     ax.set(title=title, xlabel=x, ylabel=y)
     return ax
+
+
+def _reference(ax: Any, x: list[float], y: list[float], style: str = "--", label: str = "Chance") -> None:
+    """Draw a reference line, unless another model on these axes has."""
+    if label not in ax.get_legend_handles_labels()[1]:
+        ax.plot(x, y, style, color=REFERENCE, label=label)
+
+
+def _named(name: str | None, text: str) -> str:
+    return f"{name}: {text}" if name else text
 
 
 def _finish(ax: Any, legend: str, percent: str) -> Chart:
@@ -49,58 +59,60 @@ def _shares(above: Array) -> tuple[Array, Array, Array]:
     return non_events, events, above.sum(0) / above[:, -1].sum()
 
 
-def roc(above: Array, label: str, ax: Any) -> Chart:
+def roc(above: Array, figure: str, name: str | None, ax: Any) -> Chart:
     """Draw the true against the false positive rate."""
     false, true, _ = _shares(above)
     ax = _axes(ax, "ROC curve", "False positive rate", "True positive rate")
-    ax.plot(false, true, color=MODEL, label=label)
-    ax.plot([0, 1], [0, 1], "--", color=CHANCE, label="Chance")
+    ax.plot(false, true, label=_named(name, figure))
+    _reference(ax, [0, 1], [0, 1])
     return _finish(ax, "lower right", "xy")
 
 
-def gains(above: Array, top_share: float, top_gain: float, ax: Any) -> Chart:
+def gains(above: Array, top_share: float, top_gain: float, name: str | None, ax: Any) -> Chart:
     """Draw the share of events that the highest scores capture."""
     _, events, population = _shares(above)
     ax = _axes(ax, "Cumulative gains", TARGETED, "Share of events captured")
-    ax.plot(population, events, color=MODEL, label=f"Model: top {top_share:.0%} holds {top_gain:.0%} of events")
-    ax.plot(top_share, top_gain, "o", color=MODEL)
-    ax.plot([0, above[1, -1] / above[:, -1].sum(), 1], [0, 1, 1], ":", color=OTHER, label="Perfect ranking")
-    ax.plot([0, 1], [0, 1], "--", color=CHANCE, label="Chance")
+    (line,) = ax.plot(population, events, label=_named(name, f"Top {top_share:.0%} holds {top_gain:.0%} of events"))
+    ax.plot(top_share, top_gain, "o", color=line.get_color())
+    _reference(ax, [0, above[1, -1] / above[:, -1].sum(), 1], [0, 1, 1], ":", "Perfect ranking")
+    _reference(ax, [0, 1], [0, 1])
     return _finish(ax, "lower right", "xy")
 
 
-def lift(population: Array, each: Array, cumulative: Array, ax: Any) -> Chart:
+def lift(population: Array, each: Array, cumulative: Array, name: str | None, ax: Any) -> Chart:
     """Draw the event rate of each group over that of all rows."""
     ax = _axes(ax, "Lift", TARGETED, "Event rate / overall event rate")
     width = population[0]
-    ax.bar(population - width / 2, each, 0.9 * width, color=MODEL, alpha=0.35, label="Each group")
-    ax.plot(
-        population, cumulative, "o-", color=MODEL, ms=4, label=f"Cumulative: {cumulative[0]:.2f} in top {width:.0%}"
+    label = _named(name, f"Cumulative, {cumulative[0]:.2f} in top {width:.0%}")
+    (line,) = ax.plot(population, cumulative, "o-", ms=4, label=label)
+    ax.bar(
+        population - width / 2, each, 0.9 * width, color=line.get_color(), alpha=0.3, label=_named(name, "Each group")
     )
-    ax.axhline(1, linestyle="--", color=CHANCE, label="Chance")
+    _reference(ax, [0, 1], [1, 1])
     return _finish(ax, "upper right", "x")
 
 
-def ks(above: Array, column: int, label: str, ax: Any) -> Chart:
+def ks(above: Array, column: int, figure: str, name: str | None, ax: Any) -> Chart:
     """Draw the running share of each class, and their widest gap, which is after `column` scores."""
     non_events, events, population = _shares(above)
     ax = _axes(ax, "Kolmogorov–Smirnov", TARGETED, "Share of class reached")
-    ax.plot(population, events, color=MODEL, label="Events")
-    ax.plot(population, non_events, color=OTHER, label="Non-events")
-    ax.plot([0, 1], [0, 1], "--", color=CHANCE, label="Chance")
+    ax.plot(population, events, label=_named(name, "Events"))
+    ax.plot(population, non_events, label=_named(name, "Non-events"))
     where = above[:, column].sum() / above[:, -1].sum()
-    ax.plot([where, where], above[:, column] / above[:, -1], "o-", color="black", ms=4, label=label)
+    ax.plot([where, where], above[:, column] / above[:, -1], "o-", color="black", ms=4, label=_named(name, figure))
+    _reference(ax, [0, 1], [0, 1])
     return _finish(ax, "lower right", "xy")
 
 
 def confusion(counts: Array, threshold: float, ax: Any) -> Chart:
     """Draw the 2×2 table, shaded by the share of each observed class."""
-    title = f"Confusion at score ≥ {threshold:.6g}: accuracy {counts.trace() / counts.sum():.1%}"
+    recall, precision = counts[1, 1] / counts[1].sum(), counts[1, 1] / counts[:, 1].sum()
+    title = f"Confusion at score ≥ {threshold:.6g}\nrecall {recall:.1%}, precision {precision:.1%}"
     ax = _axes(ax, title, "Predicted", "Observed")
     shares = counts / counts.sum(1, keepdims=True)
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), share in np.ndenumerate(shares):
-        count = f"{counts[row, column]:,{'.6g' if counts.dtype.kind == 'f' else 'd'}}"
+        count = f"{counts[row, column]:,{'.2f' if counts.dtype.kind == 'f' else 'd'}}"
         color = "white" if share > 0.55 else "black"
         ax.text(column, row, f"{count}\n{share:.1%} of row", ha="center", va="center", color=color)
     ax.set_xticks([0, 1], ["Non-event", "Event"])

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_pccc import _text
 from torch_pccc._arrays import Array
 from torch_pccc._inputs import checked_integer
+from torch_pccc._plain import Plain
 from torch_pccc._ranking import charts
 from torch_pccc._ranking.charts import Chart
 from torch_pccc._ranking.gains import Gains, gains_table
@@ -20,7 +21,7 @@ _quietly = np.errstate(invalid="ignore", divide="ignore")  # a missing class giv
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Ranking:
+class Ranking(Plain):
     """How well scores rank events above non-events.
 
     A pair is one event and one non-event. Pair counts are integers of any size, or with weights the
@@ -119,27 +120,27 @@ class Ranking:
         return gains_table(scores, self._above(), checked_integer("groups", groups, least=1))
 
     @_quietly
-    def plot_roc(self, ax: Any = None) -> Chart:
+    def plot_roc(self, ax: Any = None, *, label: str | None = None) -> Chart:
         """Draw the ROC curve with its AUC, and return the figure and axes."""
         limits = "" if self.auc_low is None else f" ({self.auc_low:.3f} to {self.auc_high:.3f})"
-        return charts.roc(self._above(), f"AUC {self.auc:.3f}{limits}, Gini {self.gini:.3f}", ax)
+        return charts.roc(self._above(), f"AUC {self.auc:.3f}{limits}, Gini {self.gini:.3f}", label, ax)
 
     @_quietly
-    def plot_gains(self, groups: int = 10, ax: Any = None) -> Chart:
+    def plot_gains(self, groups: int = 10, ax: Any = None, *, label: str | None = None) -> Chart:
         """Draw the cumulative gains with the first group marked, and return the figure and axes."""
         table = self.gains(groups)
-        return charts.gains(self._above(), table["population"][0], table["gain"][0], ax)
+        return charts.gains(self._above(), table["population"][0], table["gain"][0], label, ax)
 
-    def plot_lift(self, groups: int = 10, ax: Any = None) -> Chart:
+    def plot_lift(self, groups: int = 10, ax: Any = None, *, label: str | None = None) -> Chart:
         """Draw the lift of each group and the cumulative lift, and return the figure and axes."""
         table = self.gains(groups)
-        return charts.lift(table["population"], table["lift"], table["cumulative_lift"], ax)
+        return charts.lift(table["population"], table["lift"], table["cumulative_lift"], label, ax)
 
     @_quietly
-    def plot_ks(self, ax: Any = None) -> Chart:
+    def plot_ks(self, ax: Any = None, *, label: str | None = None) -> Chart:
         """Draw both classes' distributions and their widest gap, and return the figure and axes."""
         column = len(self._scores) - self._column(self.ks_threshold)
-        return charts.ks(self._above(), column, f"KS {self.ks:.3f} at score {self.ks_threshold:.4g}", ax)
+        return charts.ks(self._above(), column, f"KS {self.ks:.3f} at score {self.ks_threshold:.4g}", label, ax)
 
     @_quietly
     def plot_confusion(self, threshold: float | Tensor = 0.5, ax: Any = None) -> Chart:
