@@ -115,6 +115,8 @@ def test_a_state_of_other_options_or_a_later_format_is_refused(v, metric, a):
         metric.load_state_dict(other.state_dict())
     with pytest.raises(ValueError, match="format 99"):
         metric.load_state_dict({"torch_pccc_format": torch.tensor([99, 0, 1])})
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        metric.load_state_dict({"junk": torch.zeros(1)})
     for incoming in (other, other.metric_state, 3):
         with pytest.raises(ValueError, match="same options"):
             metric.merge_state(incoming)
@@ -164,7 +166,8 @@ def test_inference_mode_on_and_off(v, a, b):
         close(metric.compute(), v.expected(a))
     metric.update(*b)
     with torch.inference_mode():
-        metric.update(*a)
+        target = a[1].clone()
+    metric(a[0].clone().requires_grad_(), target)
     close(metric.compute(), v.expected(a, b, a))
 
 

@@ -274,6 +274,7 @@ Z = torch.zeros
         ("multiclass", (Z(6, 7, 4), Z(6, 7)), ValueError, "movedim"),
         ("multiclass", (Z(6, 4, 3), Z(6)), ValueError, r"`target` must have shape \(6, 3\).*got \(6,\)"),
         ("multiclass", (Z(6, 4), Z(6), Z(6, 4)), ValueError, "`sample_weight`"),
+        ("multilabel", (Z(4, 4), Z(4, 4), Z(1, 4)), ValueError, "`sample_weight`"),
         ("multilabel", (Z(6, 4), Z(6)), ValueError, r"`target` must have shape \(6, 4\)"),
         ("binary", (Z(2, dtype=torch.complex64), Z(2)), TypeError, "`preds` must be a dense tensor of real"),
         ("binary", (Z(2).to_sparse(), Z(2)), TypeError, "dense"),

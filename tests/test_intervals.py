@@ -141,6 +141,17 @@ def test_a_constant_forecast_has_no_spread_in_either_form():
     close(agreement(p, y, "binary", confidence=0.95).pccc_se, 0, 1e-12)
 
 
+@pytest.mark.parametrize("margin", [5, 8, 25, 50])
+def test_a_label_that_is_always_on_scores_zero_and_adds_no_spread(margin):
+    (x, y), w = draw("multilabel", 200, 3, logits=True), weights(200)
+    options = {"from_logits": True, "average": "macro", "confidence": 0.95}
+    others = agreement(x[:, :2], y[:, :2], "multilabel", sample_weight=w, **options)
+    x[:, 2], y[:, 2] = x[:, 2] + margin, 1
+    streamed = stream(make("multilabel", 3, **options), x, y, w, size=64).summary()
+    for record in (streamed, agreement(x, y, "multilabel", sample_weight=w, **options)):
+        close([record.pccc, record.pccc_se], [others.pccc * 2 / 3, others.pccc_se * 2 / 3], 1e-10)
+
+
 def test_intervals_cover():
     rng = np.random.default_rng(0)
     # p ~ U(0, 1) and calibrated: Brier is 1/6 and the chance error 1/3.

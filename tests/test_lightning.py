@@ -20,7 +20,7 @@ from torchmetrics import MetricCollection
 import oracle
 from ranks import error_of, on_ranks
 from samples import A, close, draw, make, with_ignored
-from torch_pccc import PCCC, BrierScore, Concordance
+from torch_pccc import PCCC, BrierScore, Concordance, without_padding
 from torch_pccc.callbacks import DropPadding
 
 
@@ -137,6 +137,17 @@ def first_rows(rank, rows, package, callbacks):
 @pytest.mark.parametrize(("package", "callbacks"), [("lightning", 0), ("lightning", 1), ("pytorch_lightning", 1)])
 def test_five_rows_on_two_ranks(package, callbacks):
     close([value for value, _ in on_ranks(2, first_rows, 5, package, callbacks)], [0.341615] * 2, 1e-6)
+
+
+def wrapped_needlessly(rank):
+    module, data = Module(PCCC("binary")), draw("binary", 7)
+    wrapped = without_padding(loader(*data, sampler=DistributedSampler(range(7), shuffle=False)))
+    trainer().validate(module, wrapped, verbose=False)
+    return module.counts
+
+
+def test_without_padding_does_no_harm_under_a_trainer():
+    assert on_ranks(2, wrapped_needlessly) == [[[7]]] * 2
 
 
 def test_fewer_rows_than_ranks():

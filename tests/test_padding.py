@@ -7,6 +7,7 @@ import torch
 from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torchmetrics import MetricCollection
 from tqdm import tqdm
 
 from torch_pccc import BrierScore, Concordance, without_padding
@@ -113,12 +114,38 @@ def test_nothing_is_refused_where_there_are_no_repeats():
     assert counted([DataLoader(range(5), 2), [[5, 6], [7]]]) == list(range(8))
 
 
-def test_one_update_after_the_loop_is_refused():
-    metric = BrierScore("binary")
-    rows = torch.cat(list(without_padding(loaders_of(7, 2)[1])))
-    metric.update(rows / 7, rows % 2)
+@pytest.mark.parametrize("how", ["joined", "replayed", "new metric", "beside another"])
+def test_updates_after_the_loop_are_refused(how):
+    metric, other, batches = BrierScore("binary"), Concordance(), []
+    for rows in without_padding(loaders_of(7, 2)[1]):
+        batches.append(rows)
+        if how == "beside another":
+            other.update(rows, rows % 2)
+    metric = BrierScore("binary") if how == "new metric" else metric
+    for rows in batches if how == "replayed" else [torch.cat(batches)]:
+        metric.update(rows / 7, rows % 2)
     with pytest.raises(ValueError, match="could not be located"):
         metric.compute()
+
+
+def test_zipped_loaders():
+    def zipped(other_size):
+        metric = BrierScore("binary")
+        for rows, _ in zip(*(without_padding(loaders_of(size, 2)[1]) for size in (7, other_size)), strict=False):
+            metric.update(rows / 7, rows % 2)
+        metric.update([0.5] * 32, [1] * 32)
+        return metric.summary().count
+
+    assert zipped(7) == 3 + 32
+    with pytest.raises(ValueError, match="could not be located"):
+        zipped(8)
+
+
+def test_a_collection_keeps_padded_and_unpadded_counts_apart():
+    pair = MetricCollection({"a": BrierScore("binary"), "b": BrierScore("binary", drop_padding=False)})
+    for rows in without_padding(loaders_of(7, 2)[1]):
+        pair.update(rows / 7, rows % 2)
+    assert (pair["a"].summary().count, pair["b"].summary().count) == (3, 4)
 
 
 def test_the_record_ends_with_the_loop():

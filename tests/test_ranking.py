@@ -329,6 +329,18 @@ def test_weighted_delong_agrees_with_the_jackknife():
     np.testing.assert_allclose(se, oracle.jackknife_se(np.array(left_out)), rtol=0.03)
 
 
+def test_the_auc_comparison_allows_for_both_classes_sharing_an_image():
+    rng = np.random.default_rng(0)
+    y = rng.random((80, 30)) < 0.4
+    a, b = (y * rng.uniform(0, 3, (80, 1)) + rng.standard_normal(y.shape) for _ in range(2))
+
+    def difference(rows):
+        return np.subtract(*(metrics.roc_auc_score(y[rows].ravel(), s[rows].ravel()) for s in (a, b)))
+
+    expected = oracle.jackknife_se(np.array([difference(np.arange(80) != row) for row in range(80)]))
+    np.testing.assert_allclose(compare(a, b, y, "binary", from_logits=True).auc.se, expected, rtol=0.02)
+
+
 def test_delong_refuses_correlated_pixels():
     p, y = draw("binary", 5, positions=(4, 4))
     with pytest.raises(ValueError, match="16 per row"):

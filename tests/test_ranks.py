@@ -80,8 +80,8 @@ def idle(v, rank):
     for seed in (0, 1):  # the second time, the idle rank has a result that it must not reuse
         if rank == 0:
             metric.update(*v.data(seed=seed))
-        values += [metric.compute(), [scalar.compute() for scalar in metric.scalars().values()]]
-    return values[::2]
+        values += [[scalar.compute() for scalar in metric.scalars().values()], metric.compute()]
+    return values[1::2]
 
 
 def test_an_idle_rank_takes_part_like_any_other():
@@ -211,18 +211,19 @@ def resumed(rank, metric):
     return metric.summary().count
 
 
-def test_state_loaded_before_the_ranks_start_is_counted_once():
-    source, metric = PCCC("binary"), PCCC("binary")
+@pytest.mark.parametrize(("syncs", "count"), [(True, 9), (False, 7)])
+def test_state_loaded_before_the_ranks_start_is_counted_once(syncs, count):
+    source, metric = PCCC("binary"), PCCC("binary", sync_on_compute=syncs)
     source.persistent(True)
     source.update(*A)
     metric.load_state_dict(source.state_dict())
-    assert on_ranks(3, resumed, metric) == [9] * 3
+    assert on_ranks(3, resumed, metric) == [count] * 3
 
 
-def test_cpu_sums_travel_on_a_device_that_the_backend_takes(monkeypatch):
+def test_all_ranks_send_from_one_kind_of_device_that_the_backend_takes(monkeypatch):
     for config, carrier in {"cuda:nccl": "cuda", "cpu:gloo,cuda:nccl": "cpu"}.items():
         monkeypatch.setattr(dist, "get_backend_config", lambda group, config=config: config)
-        assert _ranks._carrier(torch.device("cpu"), None).type == carrier
+        assert {_ranks._carrier(torch.device(home), None).type for home in ("cpu", "cuda:1")} == {carrier}
 
 
 def evaluate(loader, model=lambda x: x):

@@ -35,5 +35,6 @@ def attach(value: Tensor, definition: Callable[[Batch], Tensor], batch: Batch) -
     Training steps log a metric far more often than they differentiate it. This way they keep the fused
     pass and hold no float64 copy of the batch.
     """
-    attached: Tensor = _Recompute.apply(value, definition, *batch)  # type: ignore[no-untyped-call]
+    saveable = (tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in batch)
+    attached: Tensor = _Recompute.apply(value, definition, *saveable)  # type: ignore[no-untyped-call]
     return attached

@@ -102,7 +102,8 @@ def _align_weight(task: Task, weight: Tensor, preds: Tensor) -> Tensor:
     layouts = [(rows, 1, *[1] * len(positions)), (rows, 1, *positions)]
     if task == "multilabel":
         layouts.append((rows, classes, *positions))
-    for layout in layouts:
+    by_label = task == "multilabel" and weight.ndim == preds.ndim and weight.shape[0] != rows
+    for layout in () if by_label else layouts:
         if same_but_for_ones(weight.shape, layout):
             return weight.reshape(layout).expand(rows, layout[1], *positions)
     raise ValueError(

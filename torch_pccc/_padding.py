@@ -1,102 +1,109 @@
 """The record of the current batch's repeats, and leaving them out."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from torch_pccc._inputs import Batch
 from torch_pccc._loaders import UNKNOWN, Layout, deals_out_a_stream, layout_of
 
 T = TypeVar("T")
 
-
-class Step(NamedTuple):
-    """The batch in hand: its size as loaded (0 if unknown) and how many of its last rows are repeats."""
-
-    size: int
-    repeats: int
+serial = itertools.count().__next__
+"""Numbers metrics and the ends of loops, in the order that they happen."""
 
 
-class Ended(NamedTuple):
-    """A padded loop of `rows` rows has ended, and no metric was updated in it."""
+@dataclass(eq=False)
+class _Loop:
+    """A pass over a loader."""
 
-    rows: int
-
-
-class _Record:
-    __slots__ = ("now", "read")
-
-    def __init__(self, now: Step | Ended) -> None:
-        self.now, self.read = now, False
+    layout: Layout | None
+    index: int = 0  # of the batch in hand
+    ended: int | None = None
+    readers: set[int] = field(default_factory=set)  # the metrics that were updated in it
 
 
-_current: ContextVar[_Record | None] = ContextVar("torch_pccc_padding", default=None)
+# The last is the loop whose batch is in hand, or one that has ended and whose rows may yet come.
+_loops: ContextVar[tuple[_Loop, ...]] = ContextVar("torch_pccc_padding", default=())
 
 
 def enter(layout: Layout | None, index: int = 0) -> None:
-    """Record that batch `index` of a loader with this layout is in hand."""
-    if layout is None:
-        _current.set(None)
-    elif index == layout.batches - 1:
-        _current.set(_Record(Step(layout.last_size, layout.repeats)))
-    else:
-        _current.set(_Record(Step(layout.batch_size, 0)))
+    """Record that a Trainer has batch `index` of a loader with this layout in hand."""
+    _loops.set(() if layout is None else (_Loop(layout, index),))
 
 
 def forget_ended_loop() -> None:
     """Stop expecting the rows of a finished loop."""
-    record = _current.get()
-    if record is not None and isinstance(record.now, Ended):
-        _current.set(None)
+    if loops := _loops.get():
+        _loops.set(tuple(loop for loop in loops if loop.ended is None))
 
 
-def counts_whole(preds: Any) -> bool:
-    """Whether it is plain from the length of `preds` that no row is a repeat."""
-    record = _current.get()
-    if record is None:
-        return True
-    record.read, now = True, record.now
-    rows = next(iter(getattr(preds, "shape", ())), 0)
-    return isinstance(now, Step) and not now.repeats and now.size > 0 and rows > 0 and rows % now.size == 0
-
-
-def drop_repeats(batch: Batch) -> tuple[Batch, bool]:
-    """Return the batch without the sampler's repeats, and whether they could be located."""
-    record = _current.get()
-    if record is None:
-        return batch, True
-    record.read = True
-    now, rows = record.now, len(batch.preds)
-    if not rows:
-        return batch, True
-    if isinstance(now, Ended):
-        return batch, rows % now.rows != 0
+def _repeats(rows: int, metric: int) -> int | None:
+    """Return how many of the last rows given to a metric are repeats, or None if there is no telling."""
+    loops = _loops.get()
+    if not loops or (layout := loops[-1].layout) is None:
+        return 0
+    loop = loops[-1]
+    if loop.ended is not None:
+        return None if rows and _comes_late(loop, layout, rows, metric) else 0
+    loop.readers.add(metric)
+    size, repeats = (layout.last_size, layout.repeats) if loop.index == layout.batches - 1 else (layout.batch_size, 0)
     # Rows flattened batch-first come in equal shares. Any other count means that some were filtered.
-    if not now.size or rows % now.size:
-        return batch, False
-    return batch.narrow(0, 0, rows - rows // now.size * now.repeats) if now.repeats else batch, True
+    if rows and (not size or rows % size):
+        return None
+    return rows and rows // size * repeats
+
+
+def _comes_late(loop: _Loop, layout: Layout, rows: int, metric: int) -> bool:
+    """Whether these look like the rows of a padded loop that has ended."""
+    if metric in loop.readers:
+        return False
+    if loop.ended is not None and metric > loop.ended:  # made since, perhaps for something else
+        return rows == layout.rows
+    return not loop.readers or (layout is not UNKNOWN and rows % layout.rows == 0)
+
+
+def counts_whole(preds: Any, metric: int) -> bool:
+    """Whether it is plain from the length of `preds` that no row is a repeat."""
+    return not _loops.get() or (getattr(preds, "ndim", 0) > 0 and _repeats(preds.shape[0], metric) == 0)
+
+
+def drop_repeats(batch: Batch, metric: int) -> tuple[Batch, bool]:
+    """Return the batch without the sampler's repeats, and whether they could be located."""
+    rows = batch.preds.shape[0]
+    repeats = _repeats(rows, metric)
+    return batch.narrow(0, 0, rows - repeats) if repeats else batch, repeats is not None
 
 
 class _Unpadded(Generic[T]):
     def __init__(self, loader: Iterable[T]) -> None:
         self.loader: Any = loader
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "loader":  # not yet set while unpickling
+            raise AttributeError(name)
+        return getattr(self.loader, name)  # so that `sampler.set_epoch`, and a Trainer, still find the sampler
+
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[T]:
-        forget_ended_loop()
-        layout, after, read = layout_of(self.loader), _current.get(), False
+        loop = _Loop(layout_of(self.loader))
         try:
             for index, batch in enumerate(self.loader):
-                enter(layout, index)
-                record = _current.get()
+                forget_ended_loop()
+                loop.index, loops = index, _loops.get()
+                for other in loops[loops.index(loop) + 1 :] if loop in loops else ():
+                    if other.layout != loop.layout:  # zipped: a metric's rows could be from either
+                        other.layout = loop.layout = UNKNOWN
+                _loops.set((*(other for other in loops if other is not loop), loop))
                 yield batch
-                read |= record is None or record.read
-            if layout is not None and not read:
-                after = after or _Record(Ended(1 if layout is UNKNOWN else layout.rows))
+            loop.ended = serial()
         finally:
-            _current.set(after)
+            others = tuple(other for other in _loops.get() if other is not loop)
+            _loops.set(others or ((loop,) if loop.ended is not None and loop.layout else ()))
 
 
 def without_padding(loader: Iterable[T]) -> Iterable[T]:

@@ -38,9 +38,10 @@ def merged(accumulator: Accumulator[State, Any], state: State, group: Any, gathe
 
 
 def _carrier(device: torch.device, group: Any) -> torch.device:
-    """Return a device that the backend takes: NCCL cannot reduce CPU tensors."""
+    """Return a device that the backend takes, of one type on all ranks: an idle rank's state may not have moved."""
     kinds = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    return device if device.type in kinds else torch.device(kinds[0])
+    kind = "cpu" if "cpu" in kinds else kinds[0]  # NCCL cannot reduce CPU tensors
+    return device if device.type == kind else torch.device(kind)
 
 
 def _gather_uneven(vector: Tensor, group: Any) -> list[Tensor]:

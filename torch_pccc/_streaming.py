@@ -59,7 +59,8 @@ class Streaming(_Unwrapped, Generic[Record]):
         self.drop_padding = drop_padding
         self._accumulator = accumulator
         # MetricCollection shares equal states of equal name, so the name carries the options.
-        self._name = accumulator.name
+        self._name = accumulator.name + ("" if drop_padding else "_with_padding")
+        self._serial = _padding.serial()
         # `reset` builds its own zeros. This default is for wrappers, and takes no memory.
         zero = torch.zeros((), dtype=torch.float64, device=_CPU)
         self.add_state(self._name, zero if isinstance(accumulator, Additive) else [], "sum")
@@ -133,10 +134,10 @@ class Streaming(_Unwrapped, Generic[Record]):
         self._claim()
         accumulator, batch = self._accumulator, None
         state = accumulator.empty(self._device) if alone else self._state
-        whole = not self.drop_padding or _padding.counts_whole(preds)
+        whole = not self.drop_padding or _padding.counts_whole(preds, self._serial)
         if not (whole and accumulator.add_directly(state, preds, target, weight)):
             batch = accumulator.batch(preds, target, weight)
-            batch, located = _padding.drop_repeats(batch) if self.drop_padding else (batch, True)
+            batch, located = _padding.drop_repeats(batch, self._serial) if self.drop_padding else (batch, True)
             if batch.preds.device != self._device:
                 self._move(batch.preds.device)
                 state = accumulator.empty(self._device) if alone else self._state
@@ -195,7 +196,7 @@ class Streaming(_Unwrapped, Generic[Record]):
             record: Any = self._accumulator.summary(self._merged(self._state) if shared else self._state)
             if not self.update_called and not torch.as_tensor(record.count, device=_CPU).any():
                 warnings.warn(f"`compute` was called on {self!r} before `update`.", stacklevel=3)
-            self.__dict__.update(_computed=record, _unread=set(map(id, self._scalars.values())))
+            self.__dict__.update(_computed=record, _unread=set())
         return self._computed  # type: ignore[no-any-return]
 
     def compute(self) -> Tensor:
@@ -240,7 +241,7 @@ class Streaming(_Unwrapped, Generic[Record]):
         """Hold the rows of all ranks until `unsync`."""
         if should_sync and (distributed_available or self.distributed_available_fn)():
             self._require_unsynced()
-            self._claim()
+            self._claim(syncing=True)
             own = self._state
             self._keep(self._merged(own, dist_sync_fn, process_group))
             self._cache, self._is_synced = {self._name: own}, True
@@ -281,6 +282,7 @@ class Streaming(_Unwrapped, Generic[Record]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._serial = _padding.serial()
         # `ddp_spawn` hands all ranks the same shared memory, and `update` works in place.
         self._keep(_each(self._state, Tensor.clone))
 
@@ -304,7 +306,7 @@ class Streaming(_Unwrapped, Generic[Record]):
             self._claim()
             place = (0, 1) if self._is_synced else _ranks.place(self.process_group)
             destination.update(
-                _saved.write(_saved.Saved(self._accumulator.pack(self._state), *place), prefix, self._name)
+                _saved.write(_saved.Saved(self._accumulator.pack(self._state), *place), prefix, self._accumulator.name)
             )
         return destination
 
@@ -315,12 +317,14 @@ class Streaming(_Unwrapped, Generic[Record]):
         ):
             return self.state_dict(prefix=prefix)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *lists: Any) -> None:
         if prefix + _saved.HEADER not in state_dict:
+            _, _, _, unexpected_keys, _ = lists
+            unexpected_keys += [key for key in state_dict if key.startswith(prefix)]
             return
         accumulator = self._accumulator
         dtype = torch.float64 if isinstance(accumulator, Additive) else torch.int64
-        saved = _saved.read(state_dict, prefix, self._name, dtype)
+        saved = _saved.read(state_dict, prefix, accumulator.name, dtype)
         state = accumulator.unpack(saved.packed.to(self._device))
         if saved.ranks > 1 and (saved.rank, saved.ranks) != _ranks.place(self.process_group):
             warnings.warn(
@@ -332,11 +336,11 @@ class Streaming(_Unwrapped, Generic[Record]):
         self._keep(state)
         self._owner = saved.rank
 
-    def _claim(self) -> None:
+    def _claim(self, syncing: bool = False) -> None:
         """Keep a loaded state on one rank. Not decided on loading, which may come before the ranks start."""
         if self._owner is not None and not self._update_count and not self._is_synced:
             rank, ranks = _ranks.place(self.process_group)
-            if rank != self._owner % ranks:
+            if rank != self._owner % ranks and (syncing or self.sync_on_compute):
                 self._keep(self._accumulator.empty(self._device))
 
 
@@ -376,11 +380,13 @@ class _Scalar(_Unwrapped):
         raise TorchMetricsUserError(_UPDATE_NOT_SCALAR)
 
     def compute(self) -> Tensor:
-        # Each entry may read a record once. Asking again starts a new sync, on all ranks alike.
+        # The first entry to ask syncs, and each other may read that record once, on all ranks alike.
         parent, field, index = self._source
-        record = parent._computed if parent._computed is not None and id(self) in parent._unread else parent.summary()
+        if parent._computed is None or id(self) not in parent._unread:
+            parent.summary()
+            parent._unread.update(map(id, parent._scalars.values()))
         parent._unread.discard(id(self))
-        return parent._pick(record, field, index)
+        return parent._pick(parent._computed, field, index)
 
     def reset(self) -> None:
         parent = self._source[0]

@@ -37,9 +37,9 @@ def estimate(sums: Sums, options: Options, estimator: Estimator) -> Estimate:
     # mean|y|² − |ȳ|², arranged so that nothing cancels for hard labels.
     label_variance = ((y_mean * (w[..., None] - sums.y)).sum(-1) + (sums.yy - sums.y.sum(-1))) / w
     labels_vary = label_variance > RESIDUE * sums.yy / w
-    # Cov(p, y) = Cov(r, y) + Var(y). If p or y is constant it is exactly 0, though its gradient is not.
-    covariance = (sums.ry - (sums.r * y_mean).sum(-1)) / w + label_variance
-    vanishes = ~labels_vary | (abs(covariance) <= RESIDUE * (label_variance + abs(sums.ry) / w))
+    # Cov(p, y) = Cov(r, y) + Var(y). It is exactly 0 for a constant y, and for a constant p but for its gradient.
+    covariance = where(labels_vary, (sums.ry - (sums.r * y_mean).sum(-1)) / w + label_variance, 0)
+    vanishes = abs(covariance) <= RESIDUE * (label_variance + abs(sums.ry) / w)
     covariance = covariance - where(vanishes, detached(covariance), 0)
 
     distinct_pairs = 1 - sums.ww / w / w  # the share of pairs with i ≠ j
@@ -62,6 +62,8 @@ def estimate(sums: Sums, options: Options, estimator: Estimator) -> Estimate:
     ]
     if options.average == "macro":
         occurs = sums.y[..., 0] > 0
+        # A label that is always on scores 0 until its error rounds to 0. That must not move the mean.
+        fields[0] = (where(defined, pccc, 0), paired & (defined & occurs).any())
         return Estimate(*(_mean(value, valid & occurs) for value, valid in fields))
     return Estimate(*(where(valid, value, math.nan) for value, valid in fields))
 

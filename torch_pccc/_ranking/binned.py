@@ -39,7 +39,8 @@ class BinnedScores(RankingOptions, Additive[Ranking]):
         total = self._masses(state)[batch.weight is not None]
         for block in blocks(batch):
             scores, marks, faults = rows.rows_of(block, self.ignore_index, probabilities=True)
-            bins = (scores.double().nan_to_num().clamp_(0, 1) / self.bin_width).long()
+            # CUDA would multiply by the reciprocal of a Python number, and round some scores to another bin.
+            bins = (scores.double().nan_to_num().clamp_(0, 1) / state.new_full((), self.bin_width)).long()
             total.scatter_add_(1, bins.expand(len(total), -1), mass_of(marks).double())
             if faults is not None:
                 state[:FAULTS] += faults

@@ -33,6 +33,7 @@ def auc_difference(a: Batch, b: Batch, ignore_index: int | None) -> tuple[Tensor
         weights = np.stack([np.maximum(-signed, 0), np.maximum(signed, 0)]).reshape(2, len(batch.preds), -1)
         placed: Array = statistics.placements(table.mass.cpu().numpy())[:, column].reshape(weights.shape)
         moves.append((weights * placed).sum(2))
-    variance = (((moves[0] - moves[1]) ** 2).sum(1) * statistics.bessel(weights.any(2).sum(1))).sum()
+    by_class = (moves[0] - moves[1]) * np.sqrt(statistics.bessel(weights.any(2).sum(1)))[:, None]
+    variance = (by_class.sum(0) ** 2).sum()
     difference = aucs[0] - aucs[1]
     return difference, difference.new_tensor(np.sqrt(variance))
