@@ -81,8 +81,8 @@ def without_numba():
 
 
 def duration(value):
-    unit, scale = next(((u, s) for u, s in (("s", 1), ("ms", 1e3)) if value * s >= 1), ("µs", 1e6))
-    return f"{value * scale:.3g} {unit}" if value * scale < 999.5 else f"{value * scale:.0f} {unit}"
+    unit, scale = next(((u, s) for u, s in (("s", 1), ("ms", 1e3)) if value * s >= 0.9995), ("µs", 1e6))
+    return f"{value * scale:.3g} {unit}"
 
 
 def table(rows):

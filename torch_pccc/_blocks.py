@@ -12,6 +12,9 @@ DEVICE_BLOCK = 2**24
 def _slices(batch: Batch, axis: int) -> Iterator[Batch]:
     size, length = batch.preds.numel(), batch.preds.shape[axis]
     limit = CPU_BLOCK if batch.preds.is_cpu else DEVICE_BLOCK
+    if size > limit // 8 and batch.preds.is_cpu and batch.target.numel() == size:
+        # With labels as large as the predictions, malloc would return the temporaries and fault them in again.
+        limit //= 8
     if size > limit:
         step = max(1, limit * length // size)
         for start in range(0, length, step):

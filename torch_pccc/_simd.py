@@ -205,6 +205,7 @@ def read(kind: int, address: int, start: int, step: int, out: Array, length: int
     The dtype is a run-time value, so one compilation serves every mix of input types.
     """
     wide_vectors()
+    copies, length = length, length if step else 1  # an expanded tensor, such as a weight per image
     # LLVM gives each loop a vector version for a step of 1.
     if kind == FLOAT32:
         for i in range(length):
@@ -232,6 +233,8 @@ def read(kind: int, address: int, start: int, step: int, out: Array, length: int
     else:
         for i in range(length):
             out[i] = pointer(address, np.uint8)[start + i * step]
+    if step == 0:
+        out[:copies] = out[0]
     if step == 1:  # let memory fetch what comes next while the caller computes
         itemsize = _SIZES[kind]
         for offset in range(0, min(length * itemsize, PREFETCH), 64):

@@ -100,7 +100,7 @@ def _between(values: Tensor, low: float, high: float) -> bool:
 
 def _are_probabilities(narrow: Tensor, wide: Tensor, multiclass: bool) -> bool:
     return _between(narrow, LOWEST, HIGHEST) and (
-        not multiclass or _between(_row_sums(wide), 1 - SUM_SLACK, 1 + SUM_SLACK)
+        not multiclass or _between(_row_sums(narrow if narrow.itemsize >= 4 else wide), 1 - SUM_SLACK, 1 + SUM_SLACK)
     )
 
 
