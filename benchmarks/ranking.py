@@ -28,7 +28,7 @@ def _one_call(rows, events, logits, device):
         "scikit-learn": partial(roc_auc_score, y.cpu().numpy(), s.cpu().numpy()),
     }
     case = f"{rows:,} {'logits' if logits else 'probabilities'}, {events:.0%} events"
-    return race(case, partial(functional.ranking, s, y), rivals, rounds=5 if rows < 10**7 else 3)
+    return race(case, partial(functional.ranking, s, y), rivals, rounds=9 if rows < 10**7 else 3)
 
 
 def ranking(device, rng):
