@@ -36,5 +36,5 @@ def attach(value: Tensor, definition: Callable[[Batch], Tensor], batch: Batch) -
     pass and hold no float64 copy of the batch.
     """
     saveable = (tensor.clone() if tensor is not None and tensor.is_inference() else tensor for tensor in batch)
-    attached: Tensor = _Recompute.apply(value, definition, *saveable)  # type: ignore[no-untyped-call]
+    attached: Tensor = _Recompute.apply(value, definition, *saveable)  # type: ignore[no-untyped-call, unused-ignore]
     return attached
