@@ -332,7 +332,8 @@ def test_weighted_delong_agrees_with_the_jackknife():
 def test_the_auc_comparison_allows_for_both_classes_sharing_an_image():
     rng = np.random.default_rng(0)
     y = rng.random((80, 30)) < 0.4
-    a, b = (y * rng.uniform(0, 3, (80, 1)) + rng.standard_normal(y.shape) for _ in range(2))
+    # An easy image moves its events up and its non-events down together.
+    a, b = ((y - 0.5) * rng.uniform(0, 3, (80, 1)) + rng.standard_normal(y.shape) for _ in range(2))
 
     def difference(rows):
         return np.subtract(*(metrics.roc_auc_score(y[rows].ravel(), s[rows].ravel()) for s in (a, b)))
