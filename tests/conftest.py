@@ -1,3 +1,4 @@
+import math
 import os
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ import pytest
 import torch
 
 import ranks
-from torch_pccc import _fast
+from torch_pccc._distributed import running
+from torch_pccc._kernels import dispatch
 
 plt.switch_backend("agg")
 torch.set_num_threads(1)  # tests run side by side; those of threading ask for more
@@ -32,7 +34,9 @@ hypothesis.settings.load_profile("seeded")
 def _isolated(request, tmp_path, monkeypatch):
     ranks.FILTERS[:] = request.config.getini("filterwarnings")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", math.inf)  # tests of the kernels ask for them
     yield
+    running.loops.clear()
     plt.close("all")
 
 
@@ -40,9 +44,13 @@ def _isolated(request, tmp_path, monkeypatch):
 def backend(request, monkeypatch):
     """Run a test with the fused kernels and with the plain definition."""
     if request.param == "torch":
-        monkeypatch.setattr(_fast, "kernels", lambda package: None)
+        monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", math.inf)
+        yield
     else:
         pytest.importorskip("numba", exc_type=ImportError)
+        monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", 0)
+        yield
+        assert not [name for name, family in dispatch.FAMILIES.items() if family.broken]
 
 
 @pytest.fixture

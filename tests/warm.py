@@ -10,15 +10,11 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a plain check would spoil C
 
 import accelerate  # noqa: F401
 import pytest  # noqa: F401
+import scipy.optimize  # noqa: F401
+import sklearn.metrics  # noqa: F401
 import torch
 
 import oracle  # noqa: F401
-import samples
-import torch_pccc.callbacks
-from torch_pccc import functional
+import torch_pccc.callbacks  # noqa: F401
 
 torch.set_num_threads(1)
-for task in samples.TASKS:
-    for dtype in (torch.float32, torch.float64):
-        functional.pccc(*samples.draw(task, dtype=dtype), task)
-        torch_pccc.functional.ranking(*samples.draw("binary", dtype=dtype))

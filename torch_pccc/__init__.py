@@ -1,24 +1,31 @@
-"""P-CCC, Brier and binary ranking statistics: one right number on any ranks, batches and precision."""
+"""P-CCC, Brier, calibration and ranking statistics: one right number on any ranks, batches and precision."""
 
 from importlib.metadata import version
 
-from torch_pccc import _early_trainers, functional
-from torch_pccc._agreement.metric import PCCC, BrierScore
-from torch_pccc._agreement.record import Agreement
-from torch_pccc._comparison import Comparison, Difference
-from torch_pccc._padding import without_padding
-from torch_pccc._ranking.metric import Concordance
-from torch_pccc._ranking.record import Ranking
+from torch_pccc import functional, integrations
+from torch_pccc._distributed.without_padding import without_padding
+from torch_pccc._inference.paired import Comparison, Difference
+from torch_pccc._kernels import dispatch as _dispatch  # noqa: F401  (importing it offers the kernels)
+from torch_pccc._metric import early_trainers as _early_trainers
+from torch_pccc._report.record import Report
+from torch_pccc._statistics.agreement.record import Agreement
+from torch_pccc._statistics.calibration.record import Calibration
+from torch_pccc._statistics.ranking.record import Ranking
+from torch_pccc.metrics import PCCC, BrierScore, CalibrationError, Concordance
 
 __all__ = [
     "PCCC",
     "Agreement",
     "BrierScore",
+    "Calibration",
+    "CalibrationError",
     "Comparison",
     "Concordance",
     "Difference",
     "Ranking",
+    "Report",
     "functional",
+    "integrations",
     "without_padding",
 ]
 __version__ = version("torch-pccc")

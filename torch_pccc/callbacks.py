@@ -1,80 +1,122 @@
 """The Lightning callback. It installs itself, so most programs never import this module."""
 
-import inspect
 from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch.utilities import CombinedLoader
 
-from torch_pccc import _padding
-from torch_pccc._loaders import UNKNOWN, Layout, layout_of
-from torch_pccc._streaming import Streaming
+from torch_pccc._metric.trainer_run import TrainerRun, make_entries_whole
 
 __all__ = ["DropPadding"]
 
 
 class DropPadding(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """Keep the rows that `DistributedSampler` repeats out of every torch_pccc metric.
+    """Give every torch_pccc metric its one-process value under a `Trainer`.
 
-    It acts on validation and test batches; training batches count as they were trained on. It also
-    writes the rows of all ranks into checkpoints, for metrics that are `persistent(True)`.
+    It keeps the rows that `DistributedSampler` repeats out of validation, test and prediction; training batches count
+    as they were trained on. It also keeps epochs and loaders apart, refuses a monitor in the wrong direction, and
+    writes the rows of all ranks into checkpoints for metrics that are `persistent(True)`.
 
-    Every `Trainer` of `lightning` or `pytorch_lightning` gets one once `torch_pccc` is imported.
-    Adding another does no harm.
+    Every `Trainer` of `lightning` or `pytorch_lightning` gets one once `torch_pccc` is imported. Add your own only to
+    set `shorten`.
+
+    Args:
+        shorten: Always take the repeat out of the last batch, rather than only for a step that was seen to need it.
     """
 
-    def __init__(self) -> None:
-        self._layouts: list[Layout | None] = []
+    def __init__(self, shorten: bool = False) -> None:
+        self.shorten = shorten
+        self._run: TrainerRun | None = None
 
     @property
     def state_key(self) -> str:
         """Differ between instances: Lightning refuses two callbacks with one key."""
         return f"DropPadding-{id(self)}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Run first, so that other callbacks which update a metric find the right record."""
+        """Run before all other callbacks, which may update a metric. Of several instances, the first does the work."""
         trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: not isinstance(callback, DropPadding))
+        if self is trainer.callbacks[0]:
+            shorten = any(callback.shorten for callback in trainer.callbacks if isinstance(callback, DropPadding))
+            self._run = TrainerRun(trainer, pl_module, shorten)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        """Read the layout of each loader."""
-        self._read(trainer.val_dataloaders, trainer.num_val_batches, pl_module.validation_step)
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(failed=False)
 
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        """Read the layout of each loader."""
-        self._read(trainer.test_dataloaders, trainer.num_test_batches, pl_module.test_step)
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close(failed=True)
 
-    def _read(self, loaders: Any, limits: list[float], step: Any) -> None:
-        fetches_itself = "dataloader_iter" in inspect.signature(step).parameters
-        self._layouts = []
-        for loader, limit in zip(CombinedLoader(loaders).flattened, limits, strict=False):
-            layout = layout_of(loader)
-            if layout is not None and fetches_itself:
-                layout = UNKNOWN
-            # `limit_val_batches` may end the loop before the repeat.
-            self._layouts.append(None if layout is None or limit < layout.batches else layout)
-
-    def _enter_batch(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
-    ) -> None:
-        if dataloader_idx is None and len(self._layouts) != 1:  # a CombinedLoader's batch mixes its loaders
-            self._enter_unknown()
-        else:
-            _padding.enter(self._layouts[dataloader_idx or 0], batch_idx)
-
-    def _enter_unknown(self, *_: Any, **__: Any) -> None:
-        _padding.enter(UNKNOWN if any(self._layouts) else None)
-
-    def _leave(self, *_: Any, **__: Any) -> None:
-        _padding.enter(None)
-
-    on_validation_batch_start = on_test_batch_start = _enter_batch
-    on_validation_epoch_end = on_test_epoch_end = _enter_unknown
-    on_validation_end = on_test_end = on_exception = _leave
+    def _close(self, failed: bool) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close(failed)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """Replace rank 0's share of each persistent metric with the whole. All ranks come here."""
-        saved = checkpoint["state_dict"]
-        for name, module in pl_module.named_modules(remove_duplicate=False):
-            if isinstance(module, Streaming):
-                saved.update(module.whole_state_dict(f"{name}."))
+        # After an exception, this rank may be the only one that saves.
+        if not trainer.interrupted and self is next(one for one in trainer.callbacks if isinstance(one, DropPadding)):
+            make_entries_whole(pl_module, checkpoint["state_dict"])
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.start_training_epoch(_listed(trainer.train_dataloader))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._run:
+            self._run.start_training_batch(batch_idx, batch)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._run:
+            self._run.end_training_batch(batch_idx)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.end_training_epoch()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.end_training()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.start_evaluation(_listed(trainer.val_dataloaders), pl_module.validation_step)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.start_evaluation(_listed(trainer.test_dataloaders), pl_module.test_step)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.start_evaluation(_listed(trainer.predict_dataloaders), pl_module.predict_step)
+
+    def _start_batch(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
+    ) -> None:
+        if self._run:
+            self._run.start_evaluation_batch(batch_idx, batch, dataloader_idx)
+
+    def _end_batch(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
+    ) -> None:
+        if self._run:
+            self._run.end_evaluation_batch(dataloader_idx)
+
+    def _end_batches(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.end_evaluation_batches()
+
+    def _end(self, trainer: Any, pl_module: Any) -> None:
+        if self._run:
+            self._run.end_evaluation()
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_batches
+    on_validation_end = on_test_end = on_predict_end = _end
+
+
+def _listed(loaders: Any) -> list[Any]:
+    return list(CombinedLoader(loaders).flattened)

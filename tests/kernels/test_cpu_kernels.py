@@ -1,0 +1,109 @@
+"""The fused kernels against the PyTorch definition, and blocks against the whole."""
+
+import itertools
+import multiprocessing
+
+import numpy as np
+import pytest
+import torch
+
+import oracle
+from samples import TASKS, both, close, draw, make, weights, with_ignored
+from torch_pccc._input import blocks
+from torch_pccc._input.one_call import read_input
+from torch_pccc._input.rules import checked_rules
+from torch_pccc._inference.statistic import Statistic
+from torch_pccc._kernels import dispatch
+from torch_pccc._state import threads
+from torch_pccc._statistics.agreement.options import checked_options
+from torch_pccc._statistics.agreement.statistic import AgreementStatistic
+from torch_pccc.functional import agreement, ranking
+
+
+@pytest.fixture
+def numba():
+    return pytest.importorskip("numba", exc_type=ImportError)
+
+
+@pytest.mark.usefixtures("numba", "two_threads")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("task", TASKS)
+def test_kernels_take_the_hot_cases_and_agree_with_the_definition(task, dtype, monkeypatch):
+    from torch_pccc._kernels.cpu import agreement as fused
+
+    monkeypatch.setattr(fused, "THREAD_WORK", 2000)
+    shapes = [(1, 2, ()), (2500, 3, ()), (70, 131, ()), (3, 5, (31, 19)), (2, 67, (45,)), (40, 49, (2,))]
+    for (rows, classes, positions), logits, masked, average, classes_last in itertools.product(
+        shapes, [False, True], [False, True], ["micro", None], [False, True]
+    ):
+        p, y = draw(task, rows, classes, positions, logits=logits, dtype=dtype)
+        if classes_last and task != "binary":
+            p = p.movedim(1, -1).contiguous().movedim(-1, 1)
+        rules = checked_rules(task, classes, logits, -100 if masked else None, class_dim=None if task == "binary" else 1)
+        batch, rules = read_input(rules, p, *((with_ignored(y), weights(rows).float()) if masked else (y, None)))
+        statistic = AgreementStatistic(rules, checked_options(rules, average, "u", None))
+        expected = statistic.fields.pack(Statistic.block_sums(statistic, batch, by_row=False))
+        tolerance = (3e-7 if logits and dtype != torch.float64 else 1e-14) * 9 * p.numel() / rules.classes
+        close(fused.add_totals(statistic, torch.zeros_like(expected), batch), expected, tolerance)
+        close(statistic.totals(batch), expected, tolerance)  # the lean form in PyTorch
+
+
+@pytest.mark.parametrize(("dtype", "lowest"), [(np.float32, -86), (np.float64, -707)])
+def test_the_exponential_is_within_two_units_in_the_last_place(numba, dtype, lowest):
+    from torch_pccc._kernels.cpu import vector_math
+
+    exp = numba.njit(lambda x: [vector_math.exp(value) for value in x])
+    x = np.concatenate([np.linspace(lowest, 0, 20_001), -np.logspace(-30, 0, 200)]).astype(dtype)
+    np.testing.assert_allclose(exp(x), np.exp(x.astype(np.longdouble)), rtol=2 * np.finfo(dtype).eps)
+    np.testing.assert_array_equal(exp(np.array([-np.inf, -1e30, -800, -0.0, np.nan], dtype)), [0, 0, 0, 1, np.nan])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_is_read_exactly(numba, dtype):
+    from torch_pccc._kernels.cpu import memory
+
+    read = numba.njit(lambda kind, address, out: memory.read(kind, address, 0, 1, out, len(out)))
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    out = np.empty(len(values), np.float32)
+    read(memory.KINDS[dtype], values.data_ptr(), out)
+    np.testing.assert_array_equal(out, values.float().numpy())
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("limit", [8, 17, 150])
+@pytest.mark.parametrize("task", TASKS)
+def test_the_block_size_changes_nothing(task, limit, monkeypatch):
+    p, y = draw(task, 7, positions=(3, 5))
+    p, y, w = p.mT, with_ignored(y).mT, weights((7, 5, 3))
+    options = {"ignore_index": -100, "confidence": 0.95}
+    whole = agreement(p, y, task, sample_weight=w, **options)
+    monkeypatch.setattr(blocks, "CPU_BLOCK", limit)
+    metric = make(task, **options)
+    metric.update(p, y, w)
+    for record in (metric.summary(), agreement(p, y, task, sample_weight=w, **options)):
+        close(both(record), oracle.agreement(p, y, task, sample_weight=w, ignore_index=-100))
+        close(record.pccc_se, whole.pccc_se)
+
+
+def scores_with_threads():
+    p, y = (np.linspace(0, 1, 2**21), np.arange(2**21) % 3 == 0)
+    return agreement(p, y, "binary").brier.item(), ranking(p, y).concordant
+
+
+@pytest.mark.usefixtures("numba", "two_threads")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_child_forked_after_threads_ran_does_not_wait_for_them(monkeypatch):
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", 0)
+    results = [scores_with_threads()]
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        results.append(pool.apply_async(scores_with_threads).get(timeout=60))
+    events = np.arange(0, 2**21, 3)
+    for brier, concordant in results:
+        close(brier, np.mean((np.linspace(0, 1, 2**21) - (np.arange(2**21) % 3 == 0)) ** 2))
+        assert concordant == (events - events // 3).sum()
+
+
+def test_torchs_thread_count_is_respected(two_threads):
+    assert [threads.threads_for(work, 10) for work in (19, 20, 10**9)] == [1, 2, 2]
+    torch.set_num_threads(1)
+    assert threads.threads_for(10**9, 10) == 1

@@ -1,0 +1,121 @@
+"""Whether the labels that a metric was given are those of the loader's batch, and in its order.
+
+The answers stay on the device, so that asking never stalls it.
+"""
+
+from collections.abc import Iterator, Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_pccc._input.arrays import as_tensor
+
+Path = tuple[Any, ...]
+
+
+def tensors_in(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Yield each tensor of a loader's batch that has an axis, with the keys that lead to it."""
+    if isinstance(batch, Tensor):
+        if batch.ndim and batch.layout is torch.strided and not batch.is_nested and not batch.is_complex():
+            yield path, as_tensor("batch", batch)
+    elif isinstance(batch, np.ndarray):
+        if batch.ndim and batch.dtype.kind in "biuf":
+            yield path, as_tensor("batch", batch)
+    elif isinstance(batch, list | tuple) and batch and all(isinstance(item, Number) for item in batch):
+        yield from tensors_in(np.array(batch), path)
+    elif len(path) < 4:
+        for key, item in _items(batch):
+            yield from tensors_in(item, (*path, key))
+
+
+def _items(batch: Any) -> Any:
+    if isinstance(batch, list | tuple):
+        return enumerate(batch)
+    if isinstance(batch, Mapping):
+        return batch.items()
+    return (batch.to_dict() if hasattr(batch, "to_dict") else getattr(batch, "__dict__", {})).items()
+
+
+def address(tensor: Tensor) -> tuple[int, int]:
+    """Return what a tensor shares with its reshaped views, and with no other live tensor."""
+    return tensor.data_ptr() if type(tensor) is Tensor else 0, tensor.numel()
+
+
+class GivenLabels(NamedTuple):
+    """The labels of one update, beside the tensors of a batch of some samples."""
+
+    target: Tensor
+    ignore_index: int | None
+    tensors: list[Tensor]
+    samples: int
+
+    def sources(self, parts: int = 1) -> Iterator[Tensor]:
+        """Yield the batch-first tensors, and their shifts by one token, that are as large as one of equal parts."""
+        for tensor in self.tensors:
+            if self.samples and len(tensor) % self.samples == 0:
+                views = (tensor, tensor[:, 1:], tensor[:, :-1]) if tensor.ndim > 1 else (tensor,)
+                yield from (view for view in views if view.numel() * parts == self.target.numel())
+
+    def are_the_batchs_own(self) -> bool:
+        """Whether they are a tensor of the batch itself, as loaded. That takes no work on the device."""
+        target, own = self.target, address(self.target)
+        return any(
+            address(source) == own and len(source) in (self.samples, len(target))
+            and ((source.is_contiguous() and target.is_contiguous()) or source.stride(0) == target.stride(0))
+            for source in self.sources()
+        )  # fmt: skip
+
+    def in_order(self) -> Tensor:
+        """Whether they equal a tensor of the batch, but for those that are ignored."""
+        return self._any(self._equal(self.target.reshape(-1), source.reshape(-1)).all() for source in self.sources())
+
+    def reordered(self) -> Tensor:
+        """Whether they are a tensor of the batch with its samples in another order, or with time first."""
+
+        def is_reordering(source: Tensor) -> Tensor:
+            given, loaded = (
+                self._by_sample(tensor.to(self.target.device, non_blocking=True)) for tensor in (self.target, source)
+            )
+            found = (given.sort().values == loaded.sort().values).all() & (given != loaded).any()
+            if source.ndim > 1:
+                found = found | self._equal(self.target.reshape(-1), source.transpose(0, 1).reshape(-1)).all()
+            return found
+
+        return self._any(map(is_reordering, self.sources()))
+
+    def hold_the_batch_at(self, part: int, parts: int) -> Tensor:
+        """Whether one of their equal parts is a tensor of the batch, as after gathering from all ranks."""
+        return self._any(
+            self._equal(self.target.reshape(parts, -1)[part], source.reshape(-1)).all()
+            for source in self.sources(parts)
+        )
+
+    def repeat_the_batch(self, parts: int) -> Tensor:
+        """Whether each of their equal parts is a tensor of the batch, as after stacking several views."""
+        return self._any(
+            self._equal(self.target.reshape(parts, -1), source.reshape(-1)).all() for source in self.sources(parts)
+        )
+
+    def end_with_the_batch(self) -> Tensor:
+        """Whether their last entries are a tensor of the batch."""
+        flat = self.target.reshape(-1)
+        tails = (tensor for tensor in self.tensors if len(tensor) == self.samples and 0 < tensor.numel() <= len(flat))
+        return self._any(self._equal(flat[-tail.numel() :], tail.reshape(-1)).all() for tail in tails)
+
+    def _by_sample(self, tensor: Tensor) -> Tensor:
+        """Return a checksum of each sample's labels that ignores their order, so that a flipped image keeps its own."""
+        values = tensor.reshape(self.samples, -1).double()
+        return (values * (values + 0.5)).sum(1)
+
+    def _equal(self, given: Tensor, loaded: Tensor) -> Tensor:
+        loaded = loaded.to(given.device, non_blocking=True)
+        if loaded.dtype != given.dtype:
+            given, loaded = given.double(), loaded.double()
+        equal = given == loaded
+        return equal if self.ignore_index is None else equal | (given == self.ignore_index)
+
+    def _any(self, answers: Iterator[Tensor]) -> Tensor:
+        return torch.stack([self.target.new_zeros((), dtype=torch.bool), *answers]).any()

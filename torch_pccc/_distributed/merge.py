@@ -1,0 +1,119 @@
+"""The merge of all ranks' states, in which every row counts once.
+
+Each rank sends a header beside its state. All ranks read the same headers, so all leave out the same states.
+"""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_pccc._distributed.collectives import Channel, place
+from torch_pccc._distributed.replicas import Fingerprint, Sample, are_copies
+from torch_pccc._input import faults
+from torch_pccc._state import saved
+from torch_pccc._state.accumulator import Accumulator, Additive, State
+
+# Up to this many bytes from all ranks together, sums are gathered, so that copies can be left out afterwards.
+_MOST_GATHERED = 2**24
+
+
+class Remarks(NamedTuple):
+    """What a rank knows of its rows, besides their sums."""
+
+    sample: Sample = Sample()
+    surplus: int = 0  # rows that a sampler of an unknown kind dealt it, beyond an even share
+    newest: int = 0  # the latest part of a Trainer's run that it has rows of
+    restarted: int = 0  # the part at which it last dropped rows that had been reported
+
+
+class _Header(NamedTuple):
+    rank: float
+    distinct: float
+    order: float
+    surplus: float
+    newest: float
+    restarted: float
+    pieces: float
+
+
+def with_pieces(
+    accumulator: Accumulator[State, Any], state: State, pieces: Iterable[saved.Piece], device: torch.device
+) -> State:
+    """Return a state with some saved rows added to it. `state` may be reused."""
+    for piece in {piece.identity: piece for piece in pieces}.values():
+        state = accumulator.merge(state, accumulator.copy(accumulator.from_fields(piece.fields), device))
+    return state
+
+
+def across_ranks(
+    accumulator: Accumulator[State, Any],
+    state: State,
+    remarks: Remarks,
+    loaded: list[saved.Piece],
+    channel: Channel,
+    device: torch.device,
+) -> State:
+    """Return the rows of all ranks as a new state: in one collective for sums, and in two for tables.
+
+    Rows that were loaded from files travel apart, in two more, since several ranks may have loaded the same file.
+    """
+    header = _Header(place(channel.group)[0], *remarks.sample.description(), *remarks[1:], len(loaded))
+    own = np.concatenate([header, accumulator.signature(state).ravel()])
+    if isinstance(accumulator, Additive):
+        assert isinstance(state, Tensor)
+        headers, total = _sums_across_ranks(own, state, channel)
+    else:
+        fields = {name: tensor.to("cpu", copy=True) for name, tensor in accumulator.to_fields(state).items()}
+        messages = channel.all_messages((own.tolist(), fields), device)
+        headers = np.array([message[0] for message in messages])
+        states = (
+            accumulator.from_fields(message[1])
+            for message, counts in zip(messages, _counting(headers), strict=True)
+            if counts
+        )
+        total = accumulator.copy(reduce(accumulator.merge, states), device)  # type: ignore[assignment]
+    columns = _Header._make(headers.T[: len(header)])
+    if np.any(columns.pieces):
+        everyones = channel.all_messages([saved.encode(piece) for piece in loaded], device)
+        total = with_pieces(
+            accumulator, total, (saved.decode(piece) for pieces in everyones for piece in pieces), device
+        )  # type: ignore[assignment, arg-type]
+    if np.sum(columns.surplus) > 0:
+        total = accumulator.add_faults(total, faults.one("padding", device))  # type: ignore[assignment, arg-type]
+    return total  # type: ignore[return-value]
+
+
+def _sums_across_ranks(header: NDArray[np.float64], state: Tensor, channel: Channel) -> tuple[NDArray[Any], Tensor]:
+    rank, ranks = place(channel.group)
+    if channel.gather is not None or ranks * state.nbytes <= _MOST_GATHERED:
+        rows = channel.all_vectors(torch.cat([torch.from_numpy(header).to(state.device), state]))
+        headers = rows[:, : len(header)].cpu().numpy()
+        return headers, reduce(
+            torch.add, (row[len(header) :] for row, counts in zip(rows, _counting(headers), strict=True) if counts)
+        )
+    # Each rank writes its header where the others have zeros, so that the sum holds them all.
+    headers = np.zeros((ranks, len(header)))
+    headers[rank] = header
+    total = channel.total(torch.cat([torch.from_numpy(headers).flatten().to(state.device), state]))
+    headers = total[: headers.size].view(ranks, -1).cpu().numpy()
+    counting = _counting(headers)
+    if all(counting):
+        return headers, total[headers.size :]
+    return headers, channel.total(state.clone() if counting[rank] else torch.zeros_like(state))
+
+
+def _counting(rows: NDArray[Any]) -> list[bool]:
+    """Return, for each rank, whether its state counts."""
+    width = len(_Header._fields)
+    headers = [_Header._make(row) for row in rows[:, :width].tolist()]
+    copies = are_copies(
+        [Fingerprint(*header[:3], row[width:].reshape(2, -1)) for header, row in zip(headers, rows, strict=True)]
+    )
+    # A rank with no rows in this epoch has not yet dropped those of the last one.
+    restart = max(header.restarted for header in headers)
+    return [not copy and not 0 < header.newest < restart for header, copy in zip(headers, copies, strict=True)]

@@ -1,0 +1,71 @@
+"""Telling ranks that hold the very same rows from ranks whose different rows happen to give the same sums."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_pccc._input.batch import Batch
+
+_MOST_VALUES = 64
+# With this many distinct predictions, equal sums cannot be chance. With fewer, their order must be equal too. With
+# only one or two, as from a constant or a hard forecast, even that proves nothing.
+_VARIED, _TELLING = 8, 3
+# Sums of the same rows differ by their rounding, if the ranks took them in different orders.
+_ROUNDING = 1e-11
+
+
+class Sample(NamedTuple):
+    """A few of the first predictions that a stream was given."""
+
+    values: tuple[Tensor, ...] = ()
+    full: bool = False
+
+    def extended(self, batch: Batch) -> "Sample":
+        """Return the sample with some of a batch's predictions, without reading from the device."""
+        if batch.coding.preds_are_indices or not batch.size:
+            return self
+        rows, _, *positions = batch.preds.shape
+        wanted = 4 if positions else _MOST_VALUES
+        spaced = [slice(None, None, -(-length // wanted)) for length in (rows, *positions)]
+        picked = batch.preds[(spaced[0], slice(None), *spaced[1:])].double().amax(1).flatten()
+        values = (*self.values, picked[:_MOST_VALUES])
+        return Sample(values, sum(map(len, values)) >= _MOST_VALUES)
+
+    def description(self) -> tuple[int, int]:
+        """Return the number of distinct values, and a checksum of them all in order."""
+        if not self.values:
+            return 0, 0
+        values = torch.cat([tensor.cpu() for tensor in self.values]).numpy()
+        return len(np.unique(values)), zlib.crc32(values.data)
+
+
+class Fingerprint(NamedTuple):
+    """What a rank says of its rows."""
+
+    rank: float
+    distinct: float
+    order: float
+    signature: NDArray[Any]  # checksums, then their magnitudes
+
+
+def are_copies(prints: list[Fingerprint]) -> list[bool]:
+    """Return, for each rank, whether an earlier one holds the same rows."""
+    ranks, distinct, orders, signatures = map(np.array, zip(*prints, strict=True))
+    checksums, magnitudes = signatures[:, 0], signatures[:, 1]
+    # Comparing one number first keeps the work linear in the ranks, where they all differ.
+    keys, slack = checksums.sum(1), _ROUNDING * magnitudes.sum(1)
+    ascending = keys.argsort()
+    has_neighbour = np.diff(keys[ascending]) <= slack[ascending][1:]
+    suspects = np.unique(np.concatenate([ascending[:-1][has_neighbour], ascending[1:][has_neighbour]]))
+    copies = [False] * len(prints)
+    for count, later in enumerate(suspects):
+        earlier = suspects[:count]
+        same_sums = (abs(checksums[earlier] - checksums[later]) <= _ROUNDING * magnitudes[later]).all(1)
+        fewest = np.minimum(distinct[earlier], distinct[later])
+        telling = (fewest >= _VARIED) | ((fewest >= _TELLING) & (orders[earlier] == orders[later]))
+        copies[later] = bool((same_sums & telling & (ranks[earlier] != ranks[later])).any())
+    return copies

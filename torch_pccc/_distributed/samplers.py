@@ -1,0 +1,164 @@
+"""How a loader deals out its rows, read from its samplers."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple
+
+from torch_pccc._distributed.collectives import place
+
+
+class Layout(NamedTuple):
+    """One rank's batches from a loader. Any repeats are the last samples of the last batch."""
+
+    collates: bool = False  # whether the loader makes batches out of samples
+    batch_size: int | None = None
+    batches: int | None = None
+    last_size: int | None = None
+    repeats: int = 0
+    located: bool = True  # false if there are repeats, and no telling where
+    rank: int = 0
+    ranks: int = 1
+    real_in_last_round: int = 0  # the samples in all ranks' last batches that are no repeats
+    surplus: int = 0  # samples beyond an even share, from a sampler that cannot be followed
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether this rank gets a repeat."""
+        return self.repeats > 0 or not self.located
+
+    def unlocated(self) -> "Layout":
+        """Return the layout for a loop in which any repeats cannot be followed."""
+        return self._replace(repeats=0, located=not self.has_repeats)
+
+    def as_trained(self) -> "Layout":
+        """Return the layout for a loop whose repeats count."""
+        return self._replace(repeats=0, located=True, surplus=0)
+
+
+def layout_of(loader: Any) -> Layout:
+    """Return this rank's layout. Loaders are told by their attributes, since Fabric's and Accelerate's are wrappers."""
+    batcher = getattr(loader, "batch_sampler", None)
+    collates = batcher is not None
+    if batcher is None:  # without automatic batching, each of the sampler's items is a batch
+        batcher = getattr(loader, "sampler", None)
+    batcher = getattr(batcher, "_batch_sampler", batcher)  # Lightning wraps it to predict
+    shard = next((sampler for sampler in _nested(batcher) if _is_accelerates(sampler, "BatchSamplerShard")), None)
+    if shard is not None:
+        layout = _dealt_by_accelerate(shard, len(loader))
+    else:
+        layout = _dealt_by_sampler(batcher, collates, getattr(loader, "dataset", None))
+    return layout if getattr(loader, "in_order", True) else layout.unlocated()
+
+
+def deals_out_a_stream(loader: Any) -> bool:
+    """Whether Accelerate pads this loader as it goes, from data of no known length."""
+    dataset = getattr(loader, "dataset", None)
+    return _is_accelerates(loader, "DataLoaderDispatcher") or _is_accelerates(dataset, "IterableDatasetShard")
+
+
+def _dealt_by_sampler(batcher: Any, collates: bool, dataset: Any) -> Layout:
+    stock = _iterates_as(batcher, "BatchSampler")
+    # The sampler whose indices are batched in the order that they come.
+    source = batcher.sampler if stock else None if collates else batcher
+    sampler = next((sampler for sampler in _nested(batcher) if _deals_to_ranks(sampler)), source)
+    layout = Layout(collates or stock, batcher.batch_size if stock else None)
+    layout = _with_repeats(layout, sampler, dataset)
+    if sampler is not source or not isinstance(source, Sized):
+        return layout.unlocated()
+    size, rows = layout.batch_size or 1, len(source)
+    if stock and batcher.drop_last and rows % size:  # any repeat goes with the short batch
+        rows, layout = rows - rows % size, layout._replace(repeats=max(0, layout.repeats - rows % size), surplus=0)
+    batches = -(-rows // size)
+    last_size = rows - (batches - 1) * size
+    real = layout.real_in_last_round - (batches - 1) * size * layout.ranks
+    layout = layout._replace(batch_size=size, batches=batches, last_size=last_size, real_in_last_round=real)
+    return layout if layout.repeats <= last_size else layout.unlocated()
+
+
+def _with_repeats(layout: Layout, sampler: Any, dataset: Any) -> Layout:
+    """Add what the sampler alone shows. `real_in_last_round` is that of all rounds, until the batches are known."""
+    rank, ranks = place()
+    rank, ranks = getattr(sampler, "rank", rank), getattr(sampler, "num_replicas", ranks)
+    dataset = getattr(sampler, "dataset", dataset)
+    if not (isinstance(sampler, Sized) and isinstance(dataset, Sized) and isinstance(rank, int) and ranks > 1):
+        return layout._replace(rank=place()[0], ranks=place()[1])
+    size = len(dataset)
+    beyond_share = len(sampler) - len(range(rank, size, ranks))
+    layout = layout._replace(rank=rank, ranks=ranks, real_in_last_round=size)
+    if _iterates_as(sampler, "DistributedSampler", "DistributedSamplerWrapper"):
+        return layout._replace(repeats=max(0, beyond_share))
+    deals_a_share = abs(beyond_share) <= max(ranks, layout.batch_size or 1) and len(sampler) != size
+    if not deals_a_share or _iterates_as(sampler, "SequentialSampler", "RandomSampler"):
+        return layout
+    is_repeat = _simulated(sampler, rank, ranks, size)
+    if is_repeat is None:
+        return layout._replace(surplus=beyond_share)
+    repeats = sum(is_repeat)
+    return (
+        layout._replace(repeats=repeats)
+        if all(is_repeat[len(is_repeat) - repeats :])
+        else layout._replace(located=False)
+    )
+
+
+def _simulated(sampler: Any, rank: int, ranks: int, size: int) -> list[bool] | None:
+    """Run a custom sampler as each rank would, and return which of this rank's indices have come before.
+
+    Return None unless the ranks then cover the data, since the sampler must know its rank in some other way.
+    """
+    if "rank" not in getattr(sampler, "__dict__", {}):
+        return None
+    dealt = []
+    for other in range(ranks):
+        twin = copy.copy(sampler)
+        twin.rank = other
+        dealt.append(list(twin))
+    if not all(hasattr(index, "__index__") for index in dealt[rank]):
+        return None
+    seen: set[int] = set()
+    is_repeat = []
+    for round_ in itertools.zip_longest(*dealt):
+        for other, index in enumerate(round_):
+            if index is not None:
+                is_repeat += [int(index) in seen] * (other == rank)
+                seen.add(int(index))
+    return is_repeat if len(seen) == size else None
+
+
+def _dealt_by_accelerate(shard: Any, batches: int) -> Layout:
+    """Accelerate fills the last round of batches with the first rows of the epoch."""
+    inner, ranks, rank = shard.batch_sampler, shard.num_processes, shard.process_index
+    pads = shard.even_batches and not shard.drop_last
+    if not _iterates_as(inner, "BatchSampler"):
+        return Layout(True, located=not pads, rank=rank, ranks=ranks)
+    size = inner.batch_size // ranks if shard.split_batches else inner.batch_size
+    if not pads:
+        return Layout(True, size, rank=rank, ranks=ranks)
+    real = len(inner.sampler) % (size * ranks) or size * ranks
+    repeats = size - min(size, max(0, real - rank * size))
+    return Layout(True, size, batches, size, repeats, True, rank, ranks, real)
+
+
+def _deals_to_ranks(sampler: object) -> bool:
+    return hasattr(sampler, "num_replicas") and hasattr(sampler, "rank")
+
+
+def _is_accelerates(thing: object, name: str) -> bool:
+    return any(base.__name__ == name and base.__module__.startswith("accelerate.") for base in type(thing).__mro__)
+
+
+def _nested(sampler: Any, depth: int = 3) -> Iterator[Any]:
+    """Yield a sampler and whatever it may draw from."""
+    yield sampler
+    if depth:
+        for inner in getattr(sampler, "__dict__", {}).values():
+            if hasattr(type(inner), "__iter__"):
+                yield from _nested(inner, depth - 1)
+
+
+def _iterates_as(sampler: object, *names: str) -> bool:
+    """Whether `__iter__` is that of one of PyTorch's or Lightning's classes."""
+    method = getattr(type(sampler), "__iter__", None)
+    stock = (getattr(method, "__module__", None) or "").startswith(("torch.", "lightning"))
+    return stock and getattr(method, "__qualname__", "").removesuffix(".__iter__") in names

@@ -1,0 +1,185 @@
+"""Any statistic as a state: its sums and, for intervals, what is kept of its units."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_pccc._inference.buckets import Groups, Slots
+from torch_pccc._inference.delta import Delta, Reading, moves
+from torch_pccc._inference.limits import standard_error
+from torch_pccc._inference.paired import Difference, KeptUnits, Moves, differences
+from torch_pccc._inference.products import Products
+from torch_pccc._inference.statistic import Statistic, Uncertainty
+from torch_pccc._input import faults
+from torch_pccc._input.batch import Batch
+from torch_pccc._input.rules import checked_confidence
+from torch_pccc._input.tracing import has_values, only_operations_count
+from torch_pccc._state.accumulator import Additive, checksums, writable
+from torch_pccc._state.arithmetic import for_formulas, to_tensor, where
+from torch_pccc._state.fields import Fields, Sums
+from torch_pccc._state.shortcut import Replaceable
+
+# Beyond this many pooled classes Σ z zᵀ is too large. It decides what is saved, so it is part of the format.
+MOST_CLASSES_WITH_PRODUCTS = 1024
+
+
+@Replaceable
+def add_totals(statistic: Statistic, state: Tensor, batch: Batch) -> Tensor:
+    """Add the sums of a batch to a state. They are added last, so running out of memory leaves it as it was."""
+    if batch.needs_gradient or only_operations_count():
+        return state + statistic.totals(batch)
+    return writable(state).add_(statistic.totals(batch))
+
+
+@Replaceable
+def headline_of(statistic: Statistic, totals: Tensor) -> dict[str, Tensor]:
+    """Return the estimates that are wanted at every step."""
+    sums = statistic.fields.view(for_formulas(totals))
+    with np.errstate(all="ignore"):
+        return {name: to_tensor(value) for name, value in _unless_faulty(sums, statistic.headline(sums)).items()}
+
+
+def _unless_faulty(sums: Sums, values: dict[str, Any]) -> dict[str, Any]:
+    faulty = sums.faults.any()
+    return {name: where(faulty, math.nan, value) for name, value in values.items()}
+
+
+class StatisticAccumulator(Additive[Any]):
+    """The state of a statistic, and its one-call forms."""
+
+    def __init__(self, statistic: Statistic, confidence: float | None = None, keep_units: bool = False) -> None:
+        self.statistic, self.rules, self.confidence = statistic, statistic.rules, checked_confidence(confidence)
+        if keep_units and confidence is None:
+            raise ValueError("`keep_units=True` is for intervals, so it needs a `confidence` such as 0.95.")
+        self.spread: Products | Slots | Groups | None = None
+        self.name, self.fields = statistic.name, statistic.fields
+        if confidence is not None:
+            too_wide = statistic.results == 1 and (self.rules.classes or 0) > MOST_CLASSES_WITH_PRODUCTS
+            self.spread = (Slots if keep_units else Groups if too_wide else Products)(self.delta)
+            self.name += f"_{'slots' if keep_units else 'spread'}_{statistic.pooling}"
+            self.fields = Fields(statistic.fields.shapes | self.spread.shapes)
+        self.takes_clusters, self.needs_row_ids = keep_units, isinstance(self.spread, Slots | Groups)
+
+    @cached_property
+    def delta(self) -> Delta:
+        """The delta method for this statistic."""
+        return Delta(self.statistic)
+
+    @cached_property
+    def for_headline(self) -> "StatisticAccumulator":
+        return self if self.spread is None else StatisticAccumulator(self.statistic)
+
+    def add(self, state: Tensor, batch: Batch) -> Tensor:
+        if self.spread is None:
+            return add_totals(self.statistic, state, batch) if batch.size else state
+        state, totals = writable(state), self.statistic.fields
+        named = self.fields.view(state)
+        for run in self.delta.runs(batch):
+            self.spread.add(named, run)
+            over_rows = {name: sums.sum(0) for name, sums in run.sums.items() if name != "faults"}
+            state[: totals.size] += totals.pack(run.sums | over_rows)
+        return state
+
+    def to_fields(self, state: Tensor) -> dict[str, Tensor]:
+        named = self.fields.view(state)
+        return vars(named) | ({} if self.spread is None else self.spread.to_fields(named))
+
+    def from_fields(self, fields: Mapping[str, Tensor]) -> Tensor:
+        return self.fields.pack(dict(fields) | ({} if self.spread is None else self.spread.from_fields(fields)))
+
+    def signature(self, state: Tensor) -> NDArray[np.float64]:
+        # What is kept of the units is left out, since it can depend on the rank.
+        totals = self.statistic.fields
+        return checksums(state[: totals.size].cpu().numpy(), [span.start for span in totals.spans.values()])
+
+    def headline(self, state: Tensor) -> dict[str, Tensor]:
+        return headline_of(self.statistic, state if self.spread is None else state[: self.statistic.fields.size])
+
+    def details(self, state: Tensor) -> dict[str, Tensor]:
+        reading = None if self.spread is None else self.spread.read(self.fields.view(state), self.delta.gradient(state))
+        return self._values(self.statistic.fields.view(for_formulas(state)), reading)
+
+    def summary(self, state: Tensor) -> Any:
+        if self.spread is None:
+            return self.record(state)
+        named, g = self.fields.view(state), self.delta.gradient(state)
+        kept = (self.spread.moves(named, g), self.spread.labels(named)) if isinstance(self.spread, Slots) else None
+        return self.record(state, self.spread.read(named, g), kept)
+
+    def record(
+        self,
+        state: Tensor,
+        reading: Reading | None = None,
+        kept: tuple[Moves, Tensor] | None = None,
+        preds_name: str = "preds",
+    ) -> Any:
+        """Raise on the faults of a state, or return its record."""
+        sums = self.statistic.fields.view(for_formulas(state))
+        count = sums.positions
+        if has_values(state):
+            faults.report(sums.faults, self.rules, preds_name=preds_name)
+            count = int(count.item())
+            if count and "ww" in vars(sums):
+                faults.check_weight_scale(sums.ww.max().item())
+        values = self._values(sums, reading)
+        kept_units = None
+        if kept is not None and self.confidence is not None:
+            estimates = {name: values[name] for name in self.statistic.estimates}
+            kept_units = KeptUnits(self.statistic.kind, self.confidence, estimates, *kept)
+        return self.statistic.record(sums, {"count": count, **values}, kept_units)
+
+    def one_call(self, batch: Batch) -> Any:
+        """Return the record of a whole input. Its intervals are exact, from a second pass."""
+        totals = self.for_headline.of(batch)
+        if self.confidence is None:
+            return self.record(totals)
+        return self.record(totals, self.delta.read(self.delta.units(batch.detached()), self.delta.gradient(totals)))
+
+    def judged(self, batch: Batch, preds_name: str = "preds") -> tuple[Any, Moves]:
+        """Return the record of a whole input, and the moves of its units for paired tests."""
+        totals = self.for_headline.of(batch)
+        g = self.delta.gradient(totals)
+        found = [Moves(g.new_zeros(len(g), g.shape[2], 0), g.new_zeros(len(g), 0, dtype=torch.bool))]
+
+        def noting_moves() -> Any:
+            for units in self.delta.units(batch):
+                found.append(Moves(moves(units.z, g), units.counted))
+                yield units
+
+        record = self.record(totals, self.delta.read(noting_moves(), g), preds_name=preds_name)
+        return record, Moves(*(torch.cat(pieces, dim=-1) for pieces in zip(*found, strict=True)))
+
+    def compare(self, a: Batch, b: Batch) -> dict[str, Difference]:
+        """Test the differences between two models' estimates on the same rows."""
+        assert self.confidence is not None
+        (first, first_moves), (second, second_moves) = self.judged(a, "preds_a"), self.judged(b, "preds_b")
+        values = {name: getattr(first, name) - getattr(second, name) for name in self.statistic.estimates}
+        return differences(values, first_moves.minus(second_moves), self.confidence)
+
+    def _values(self, sums: Sums, reading: Reading | None) -> dict[str, Tensor]:
+        with np.errstate(all="ignore"):
+            values = _unless_faulty(sums, self.statistic.formula(sums))
+            if reading is not None and self.confidence is not None:
+                spread = self._uncertainty(sums, values, reading)
+                for name, (low, high) in self.statistic.limits(sums, values, spread, self.confidence).items():
+                    interval = {"se": spread.se[name], "low": low, "high": high}
+                    values |= {f"{name}_{part}": to_tensor(value).detach() for part, value in interval.items()}
+        return {name: to_tensor(value) for name, value in values.items()}
+
+    def _uncertainty(self, sums: Sums, values: dict[str, Any], reading: Reading) -> Uncertainty:
+        def like(model: Any, tensor: Tensor) -> Any:
+            shaped = tensor.reshape(model.shape)
+            return shaped if isinstance(model, Tensor) else shaped.numpy()[()]
+
+        errors = standard_error(reading.squares, reading.units[:, None])
+        se = {}
+        for column, name in enumerate(self.statistic.estimates):
+            se[name] = where(values[name] == values[name], like(values[name], errors[:, column]), math.nan)
+        products = {pair: like(getattr(sums, pair[0]), product) for pair, product in reading.products.items()}
+        return Uncertainty(se, like(values[self.statistic.estimates[0]], reading.units), products)

@@ -1,0 +1,117 @@
+"""The delta method: how much each independent unit moves an estimate.
+
+An estimate is a smooth function f of t = Σ z, where z holds the sums of one unit: a case, an image, a sequence or a
+cluster. With g = ∇f(t), a unit's *move* is g·z, and for m units
+
+    se² = m / (m − 1) · Σ (g·z)²
+
+No mean is subtracted, because scaling t leaves f unchanged and so g·t = 0.
+
+Tensors here have a leading axis of results, which is longer than 1 only if each class has its own.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_pccc._inference.statistic import Statistic, added
+from torch_pccc._input.batch import Batch
+from torch_pccc._input.blocks import block_limit, blocks, row_blocks
+from torch_pccc._state.fields import Fields
+from torch_pccc._state.scatter import add_rows
+
+
+class Units(NamedTuple):
+    """Some independent units."""
+
+    z: Tensor  # (results, units, length)
+    counted: Tensor  # (results, units), true for the units that have any weight
+
+
+class Run(NamedTuple):
+    """Some consecutive rows of a batch, each taken as a unit."""
+
+    rows: Batch
+    sums: dict[str, Tensor]  # by row
+    units: Units
+
+
+class Reading(NamedTuple):
+    """Sums over all units."""
+
+    squares: Tensor  # (results, estimates): Σ (g·z)²
+    units: Tensor  # (results,): their number
+    products: dict[tuple[str, str], Tensor]  # of the statistic's crossed pairs
+
+
+class Delta:
+    """The z and g of one statistic."""
+
+    def __init__(self, statistic: Statistic) -> None:
+        self.statistic, self.results = statistic, statistic.results
+        self.z_fields = Fields(
+            {name: (statistic.fields.width(name) // self.results,) for name in statistic.smooth_sums}
+        )
+        self.length = self.z_fields.size
+
+    def runs(self, batch: Batch) -> Iterator[Run]:
+        """Yield the z of each row, in runs of bounded size."""
+        # With few classes z is several times as long as the predictions.
+        limit = block_limit(batch) // (4 if batch.coding.classes < 8 and batch.preds.is_cpu else 1)
+        for rows in row_blocks(batch, limit):
+            sums = added(self.statistic.block_sums(block, by_row=True) for block in blocks(rows, limit))
+            counted = sums["count" if self.results > 1 else "positions"].T > 0
+            yield Run(rows, sums, Units(self._arranged(sums), counted))
+
+    def units(self, batch: Batch) -> Iterator[Units]:
+        """Yield the units of a whole input: its rows, or its clusters, which must be numbered from 0."""
+        if batch.cluster is None or not batch.size:
+            yield from (run.units for run in self.runs(batch))
+            return
+        clusters = int(batch.cluster.max()) + 1
+        z = batch.preds.new_zeros(self.results, clusters, self.length, dtype=torch.float64)
+        rows = z.new_zeros(self.results, clusters, 1)
+        for run in self.runs(batch):
+            assert run.rows.cluster is not None
+            add_rows(z, run.rows.cluster, run.units.z)
+            add_rows(rows, run.rows.cluster, run.units.counted[..., None].double())
+        yield Units(z, rows[..., 0] > 0)
+
+    def gradient(self, totals: Tensor) -> Tensor:
+        """Return g for each estimate, shaped (results, length, estimates). It is 0 where there is no estimate."""
+        fields = self.statistic.fields
+        with torch.inference_mode(False), torch.enable_grad():
+            t = totals[: fields.size].detach().clone().requires_grad_()
+            values = self.statistic.smooth_formula(fields.view(t))
+            # Results do not share sums, so the gradient of their total holds the gradient of each.
+            slopes = [
+                torch.autograd.grad(values[name].sum(), t, retain_graph=True) for name in self.statistic.estimates
+            ]
+        by_estimate = torch.stack([slope for (slope,) in slopes])
+        return self._arranged({name: by_estimate[:, span] for name, span in fields.spans.items()}).mT
+
+    def read(self, groups: Iterable[Units], g: Tensor) -> Reading:
+        """Sum the squared moves and the crossed products of some units."""
+        squares, number = g.new_zeros(self.results, g.shape[2]), g.new_zeros(self.results)
+        spans = self.z_fields.spans
+        products = {pair: g.new_zeros(self.results, self.z_fields.width(pair[0])) for pair in self.statistic.crossed}
+        for z, counted in groups:
+            squares += moves(z, g).square().sum(2)
+            number += counted.sum(1)
+            for a, b in products:
+                products[a, b] += (z[..., spans[a]] * z[..., spans[b]]).sum(1)
+        return Reading(squares, number, products)
+
+    def _arranged(self, sums: Mapping[str, Tensor]) -> Tensor:
+        """Arrange matrices of (rows, classes or 1) as (results, rows, length)."""
+        pieces = [sums[name] for name in self.z_fields.shapes]
+        if self.length == len(pieces):  # stacking whole columns is far quicker than interleaving them
+            return torch.stack([piece.T for piece in pieces], dim=1).mT
+        return torch.cat(pieces, dim=1)[None]
+
+
+def moves(z: Tensor, g: Tensor) -> Tensor:
+    """Return each unit's move of each estimate, shaped (results, estimates, units)."""
+    return g.mT @ z.mT

@@ -1,0 +1,79 @@
+"""Input that is valid as the options describe it, but plainly means something else.
+
+One batch can look that way by chance, so a stream refuses only if no batch has shown otherwise.
+"""
+
+import torch
+from torch import Tensor
+
+from torch_pccc._input import faults
+from torch_pccc._input.batch import Batch
+from torch_pccc._input.blocks import block_limit, blocks
+from torch_pccc._input.rules import Rules
+from torch_pccc._input.tracing import has_values
+
+_SUM_SLACK = 0.01
+# Fewer rows than this can be two complementary pixels by chance.
+_LEAST_ONE_HOT_ROWS = 4
+# Elements of a batch that are looked at on an accelerator.
+_GLANCE = 2**16
+
+
+class Suspicion:
+    """Whether every batch so far has looked like the same mistake."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self.cleared = rules.task == "multilabel" or (rules.task == "multiclass" and not rules.from_logits)
+        self._fault = ""
+        self._batches = self._rows = 0
+        self._alike: Tensor | None = None
+
+    def watch(self, batch: Batch) -> None:
+        """Take a batch as evidence. On the CPU the first row of real input settles the matter."""
+        if self.cleared or not batch.size:
+            return
+        self._fault = self._fault_that_fits(batch)
+        self._batches, self._rows = self._batches + 1, self._rows + batch.rows
+        if not self._fault:
+            self.cleared = True
+        elif batch.preds.is_cpu and has_values(batch.preds):
+            first = batch.preds[(0, slice(None, 16), *[0] * (batch.preds.ndim - 2))].tolist()
+            self.cleared = self._fault == "probabilities_as_logits" and not all(0 <= x <= 1.001 for x in first)
+            self.cleared = self.cleared or not all(self._fits(block) for block in blocks(batch, block_limit(batch)))
+        elif self._batches <= 4 or self._batches.bit_count() == 1:  # a few glances, however long the epoch
+            alike = self._fits(next(blocks(batch, _GLANCE)))
+            self._alike = alike if self._alike is None else alike & self._alike.to(alike.device)
+
+    def faults(self, device: torch.device) -> Tensor | None:
+        """Return the fault counts, or None if the input is known to be sound."""
+        if self.cleared or not self._fault or (self._fault == "one_hot_columns" and self._rows < _LEAST_ONE_HOT_ROWS):
+            return None
+        counts = faults.one(self._fault, device)
+        return counts if self._alike is None else counts * self._alike.to(device)
+
+    def _fault_that_fits(self, batch: Batch) -> str:
+        if self._rules.task == "multiclass" or batch.coding.preds_are_two_columns:
+            return "probabilities_as_logits" if self._rules.from_logits else ""
+        return "one_hot_columns" if batch.preds.shape[2:] == (2,) else ""
+
+    def _fits(self, block: Batch) -> Tensor:
+        if self._fault == "probabilities_as_logits":
+            return _are_probability_vectors(block.preds, 1)
+        one_hot = _are_probability_vectors(block.target, 2)
+        scores = self._rules.from_logits or self._rules.any_scores
+        return one_hot if scores else one_hot & _are_probability_vectors(block.preds, 2)
+
+
+def _are_probability_vectors(values: Tensor, axis: int) -> Tensor:
+    values = values.detach().float()
+    return (values.amin() >= faults.LOWEST) & ((values.sum(axis) - 1).abs().amax() <= _SUM_SLACK)
+
+
+def check_whole_input(batch: Batch, rules: Rules) -> None:
+    """Refuse the input of a one-call form if it plainly means something else."""
+    suspicion = Suspicion(rules)
+    if not suspicion.cleared and has_values(batch.preds):
+        suspicion.watch(batch)
+        if (counts := suspicion.faults(batch.preds.device)) is not None:
+            faults.report(counts, rules)

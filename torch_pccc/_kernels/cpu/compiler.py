@@ -1,0 +1,61 @@
+"""How kernels are compiled and cached. Numba's undocumented options stay here, behind the dispatcher's guard."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import extending, types
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("Numba's compiler is switched off, and these kernels cannot run as Python.")
+
+# Sums may be reordered, but NaN and infinity keep their meaning.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
+_SOURCES = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()
+
+
+def _cached(compile_: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    # Numba notices changes to a function's own file only. It names the cache after the function, so the name is made
+    # to change with every file of this folder. Constants from elsewhere must reach a kernel as arguments.
+    function.__qualname__ += f"_{_SOURCES[:12]}"
+    try:
+        return compile_(cache=True)(function)
+    except RuntimeError:  # there is nowhere to write, as in a read-only container
+        return compile_(cache=False)(function)
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, for Python to call, and keep the code on disk."""
+    return cast(Function, _cached(functools.partial(numba.njit, nogil=True, **_OPTIONS), function))
+
+
+def helper(function: Function) -> Function:
+    """Compile as part of the kernels that call it."""
+    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+def callback(function: Callable[[int], None]) -> Any:
+    """Compile a function of one address now, for C to call. It lives at the result's `address`."""
+    return _cached(functools.partial(numba.cfunc, types.void(types.intp)), function)
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare a function that emits LLVM instructions in place."""
+    return cast(Callable[..., Any], extending.intrinsic(function))
+
+
+@intrinsic
+def wide_vectors(_: Any) -> Any:
+    """Let the calling function use 512-bit registers where there are some. LLVM would stop at 256."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite knows no such attribute
+
+    return types.void(), emit

@@ -1,0 +1,301 @@
+"""A `Meter` as a TorchMetrics `Metric`. With `base.py` and `scalars.py`, this is all that touches its private names."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.exceptions import TorchMetricsUserError
+
+from torch_pccc._distributed.collectives import Channel, Gather
+from torch_pccc._input.arrays import Data
+from torch_pccc._input.tracing import has_values, traced, uncompiled
+from torch_pccc._metric.base import BareMetric
+from torch_pccc._metric.life import progress
+from torch_pccc._metric.meter import Meter
+from torch_pccc._metric.scalars import Logged, Scalar, Scalars
+from torch_pccc._metric.stream import Stream
+from torch_pccc._state.accumulator import Accumulator, Additive, Record, state_name
+
+_CPU = torch.device("cpu")
+
+
+class _Loan:
+    """The state that was last taken from a metric. A collection hands it, or a copy, straight to its other members."""
+
+    lender: Callable[[], Meter[Any] | None] = staticmethod(lambda: None)
+    identity = 0
+
+
+class StreamingMetric(BareMetric, Generic[Record]):
+    """One result for any ranks, batches and precision."""
+
+    __jit_ignored_attributes__: ClassVar = ["device", "_meter", "_scalars", "_unsynced", "_shared", "_arguments"]
+    __jit_unused_properties__: ClassVar = [
+        *Metric.__jit_unused_properties__,
+        *("_update_count", "update_count", "update_called", "_forward_cache", "device"),
+    ]
+    _field: str  # of the record, for `compute`
+    if TYPE_CHECKING:  # on Python 3.10, TorchScript takes `Any` for `Final`
+        _shared: Any  # the record that entries of `scalars()` may share, and when they may
+
+    def __init__(
+        self, accumulator: Accumulator[Any, Record], logged: dict[str, Logged], drop_padding: bool, **metric_kwargs: Any
+    ) -> None:
+        super().__init__(**metric_kwargs)
+        if self.compute_on_cpu:
+            raise ValueError(
+                "`compute_on_cpu=True` would make every update wait for the device, so it is not supported. "
+                "To keep the state on the CPU, pass CPU tensors."
+            )
+        self.drop_padding = drop_padding
+        device = _CPU if self._device.type in ("meta", "mps") else self._device
+        # MetricCollection shares equal states of equal name, so the name carries the options.
+        name = state_name(accumulator.name, with_padding=not drop_padding, axis=accumulator.rules.class_dim)
+        # This default is only for wrappers, and takes no memory.
+        zero = torch.zeros((), dtype=torch.float64, device=_CPU)
+        self.add_state(name, zero if isinstance(accumulator, Additive) else [], "sum")
+        if isinstance(accumulator, Additive):
+            self._defaults[name] = zero.expand(accumulator.fields.size)
+        del vars(self)[name]
+        self._meter, self._name = Meter(accumulator, device, drop_padding, self.process_group), name
+        self._unsynced: Stream[Record] | None = None
+        self._shared, self._iterations = None, 0
+        # Lightning logs only the metrics that it finds among the submodules, and looks once.
+        self._scalars: dict[str, Metric] = {key: Scalar(self, f"_{key}", one) for key, one in logged.items()}
+        for key, scalar in self._scalars.items():
+            self.add_module(f"_{key}", scalar)
+
+    @uncompiled
+    def update(self, preds: Data, target: Data, sample_weight: Data | None = None, cluster: Data | None = None) -> None:
+        """Add a batch. Wrong shapes raise here; wrong values raise from `compute`, on every rank.
+
+        Args:
+            preds: Predictions, with rows on axis 0.
+            target: Labels.
+            sample_weight: One weight per row, or per position. A weight of 0 removes it.
+            cluster: With `keep_units`, the integer id of each row's independent unit, such as its patient.
+        """
+        self._require_unsynced()
+        self._meter.update((preds, target, sample_weight, cluster))
+
+    @torch.jit.unused
+    @uncompiled
+    def forward(self, preds: Any, target: Any, sample_weight: Any = None, cluster: Any = None) -> Tensor:
+        """Add a batch as `update` does, and return that batch's value, or NaN if it has wrong values."""
+        self._require_unsynced()
+        channel = self._channel() if self.dist_sync_on_step and self.distributed_available_fn() else None
+        inputs = preds, target, sample_weight, cluster
+        return self._meter.step(inputs, self._field, bool(self.is_differentiable), channel)
+
+    def reset(self) -> None:
+        """Forget all rows and faults."""
+        self._meter.reset()
+        vars(self).update(_is_synced=False, _unsynced=None, _shared=None)
+
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Add the rows of a metric with the same options, or of its `metric_state`. It is left as it is."""
+        self._require_unsynced()
+        other: Any = incoming_state
+        states = other.metric_state if isinstance(other, StreamingMetric) else other
+        if not isinstance(states, dict) or self._name not in states:
+            got = f"a state named {list(other)}" if isinstance(other, dict) else repr(other)
+            raise ValueError(f"Only metrics with the same options can be merged. This is {self!r}, got {got}.")
+        self._reduce_states(states)
+
+    @uncompiled
+    def summary(self) -> Record:
+        """Return all that the state knows, as plain data. Every rank must call this, as with `compute`.
+
+        Raises:
+            ValueError: If any rank was given wrong values since the last `reset`.
+        """
+        meter = self._meter
+        syncs = self.sync_on_compute and not self._is_synced and self.distributed_available_fn()
+        with meter.lock:
+            # Nothing is cached across ranks: an idle rank cannot know that another has new rows, and would not wait.
+            if not syncs and meter.record is not None and self.compute_with_cache and progress.part is None:
+                meter.note_reading()
+                return meter.record  # type: ignore[no-any-return]
+            record: Any = meter.accumulator.summary(meter.rows_to_report(self._channel() if syncs else None))
+            meter.record = None if syncs or traced() else record
+        count = torch.as_tensor(record.count, device=_CPU) if not meter.updates and not traced() else None
+        if count is not None and has_values(count) and not count.any():
+            warnings.warn(f"`compute` was called on {self!r} before `update`.", stacklevel=3)
+        return record  # type: ignore[no-any-return]
+
+    def compute(self) -> Tensor:
+        """Return the value over all rows on all ranks, in float64. Every rank must call this."""
+        return self._picked(self.summary(), Logged(self._field))
+
+    def scalars(self, prefix: str = "") -> dict[str, Metric]:
+        """Return metrics for `self.log_dict`. They share this metric's one update and one sync."""
+        if not self._scalars:
+            raise ValueError(f"{self!r} has too many classes to log each. Average them, or use `summary()`.")
+        return Scalars(self, {prefix + key: scalar for key, scalar in self._scalars.items()})
+
+    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
+        """Plot `val`, or else the current value with its interval. Return the figure and axes."""
+        if val is not None:
+            return self._plot(val, ax)
+        record = self.summary()
+        _, ax = self._plot(self._picked(record, Logged(self._field)), ax)
+        limits = [getattr(record, f"{self._field}_{end}", None) for end in ("low", "high")]
+        if limits[0] is not None and limits[1] is not None:
+            lows, highs = (limit.reshape(-1).tolist() for limit in (limits[0], limits[1]))
+            places = range(len(lows))
+            ax.vlines(places, lows, highs, color="black")
+            ax.plot([*places, *places], [*lows, *highs], "k_", markersize=24)  # a short bar hides in the marker
+        return ax.figure, ax
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).get("_arguments", {}).items())
+        return f"{type(self).__name__}({arguments[:300]})"
+
+    # Ranks.
+
+    def sync(
+        self,
+        dist_sync_fn: Gather | None = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        distributed_available: Callable[[], bool] | None = None,
+    ) -> None:
+        """Hold the rows of all ranks until `unsync`."""
+        if should_sync and (distributed_available or self.distributed_available_fn)():
+            self._require_unsynced()
+            meter = self._meter
+            with meter.lock:
+                whole = meter.stream.holding(meter.across_ranks(self._channel(dist_sync_fn, process_group)))
+                self._unsynced, self._is_synced, meter.stream, meter.record = meter.stream, True, whole, None
+
+    def unsync(self, should_unsync: bool = True) -> None:
+        """Go back to this rank's own rows."""
+        if should_unsync:
+            if self._unsynced is None:
+                raise TorchMetricsUserError("The metric is not synced.")
+            self._unsynced.move(self.device)
+            self._meter.stream, self._meter.record, self._unsynced, self._is_synced = self._unsynced, None, None, False
+
+    @contextmanager
+    def sync_context(
+        self,
+        dist_sync_fn: Gather | None = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        should_unsync: bool = True,
+        distributed_available: Callable[[], bool] | None = None,
+    ) -> Iterator[None]:
+        """Hold the rows of all ranks inside a `with` block, and let go of them even if it raises."""
+        self.sync(dist_sync_fn, process_group, should_sync, distributed_available)
+        try:
+            yield
+        finally:
+            self.unsync(should_sync and should_unsync and self._is_synced)
+
+    def _channel(self, gather: Gather | None = None, group: Any = None) -> Channel:
+        return Channel(group or self.process_group, gather or self.dist_sync_fn)
+
+    def _require_unsynced(self) -> None:
+        if self._is_synced:
+            raise TorchMetricsUserError("The metric is synced already. Call `unsync()` first.")
+
+    # What the entries of `scalars()` ask.
+
+    def _picked(self, record: Any, logged: Logged) -> Tensor:
+        value: Tensor = getattr(record, logged.field)
+        return (value if logged.index_of_class is None else value[logged.index_of_class]).to(self.device, copy=True)
+
+    def _step_value(self, logged: Logged) -> Tensor | None:
+        value = self._meter.step_values.get(logged.field)
+        return value if value is None or logged.index_of_class is None else value[logged.index_of_class]
+
+    def _epoch_value(self, logged: Logged) -> Tensor:
+        """Entries share a record only over a stretch that all ranks see alike: an iteration, or Lightning's reading."""
+        stretch = "iteration" if self._iterations else progress.hooks if progress.lightning_is_reading() else None
+        if stretch is None or self._shared is None or self._shared[0] != stretch:
+            vars(self)["_shared"] = stretch, self.summary()
+        return self._picked(self._shared[1], logged)
+
+    @contextmanager
+    def _sharing_one_sync(self) -> Iterator[None]:
+        vars(self).update(_shared=None, _iterations=self._iterations + 1)
+        try:
+            yield
+        finally:
+            vars(self).update(_shared=None, _iterations=self._iterations - 1)
+
+    def _reset_once(self) -> None:
+        meter = self._meter
+        if meter.updates or meter.stream.loaded or meter.life.reported:
+            self.reset()
+
+    # What TorchMetrics' wrappers and Lightning expect of a `Metric`.
+
+    def __getattr__(self, name: str) -> Any:
+        if name != vars(self).get("_name"):
+            return super().__getattr__(name)
+        with self._meter.lock:
+            state = self._meter.accumulator.to_tensors(self._meter.stream.lent())
+        _Loan.lender, _Loan.identity = weakref.ref(self._meter), id(state)
+        return state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        meter = vars(self).get("_meter")
+        if meter is None or name != vars(self).get("_name"):
+            super().__setattr__(name, value)
+            if meter is not None and name in ("drop_padding", "process_group"):
+                meter.drop_padding, meter.group = self.drop_padding, self.process_group
+            return
+        lender = _Loan.lender()
+        if lender is not None and lender is not meter and (id(value) == _Loan.identity or lender is meter.leader):
+            meter.follow(lender)
+        elif not (lender is meter and meter.stream.loaded) and _is_whole(value):  # ClasswiseWrapper would cast it
+            meter.stream, meter.record = meter.stream.holding(meter.accumulator.from_tensors(value)), None
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        incoming, meter = incoming_state[self._name], self._meter
+        if _is_whole(incoming):
+            with meter.lock:
+                meter.stream.merge(meter.accumulator.from_tensors(incoming))
+                meter.updates, meter.record = meter.updates + 1, None
+        elif len(incoming) and (isinstance(incoming, list) or incoming.any()):  # otherwise an unused slot of Running
+            raise ValueError("The state to merge was cast to a lower precision. Keep its wrapper from `.to(dtype)`.")
+
+    @property  # type: ignore[override]
+    def _update_count(self) -> int:
+        return self._meter.updates
+
+    @_update_count.setter
+    def _update_count(self, count: int) -> None:
+        if "_meter" in vars(self):
+            self._meter.updates = count
+
+    @property  # type: ignore[override]
+    def _forward_cache(self) -> Tensor | None:
+        return self._meter.step_values.get(self._field)
+
+    @_forward_cache.setter
+    def _forward_cache(self, value: None) -> None:
+        """The meter holds it."""
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the state, which follows the input."""
+        return self._meter.stream.device
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any, **__: Any) -> "StreamingMetric[Record]":
+        """Follow the device alone. Every `*-true` precision casts the module, and must not cast the sums."""
+        device = fn(torch.empty(0, device=_CPU if self.device.type == "meta" else self.device)).device
+        with self._meter.lock:
+            self._meter.stream.move(_CPU if device.type == "mps" else device)
+        return self
+
+
+def _is_whole(tensors: Any) -> bool:
+    """Whether a state that a wrapper held is there, and has not been cast."""
+    return len(tensors) > 0 and (tensors if isinstance(tensors, Tensor) else tensors[0]).dtype == torch.float64

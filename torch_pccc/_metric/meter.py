@@ -1,0 +1,173 @@
+"""The steps of an update and of a reading, in order. `Meter` is all of a metric but its TorchMetrics interface."""
+
+import threading
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from torch_pccc._distributed import running
+from torch_pccc._distributed.collectives import Channel
+from torch_pccc._distributed.loop import Reader, next_serial
+from torch_pccc._input import tracing
+from torch_pccc._input.arrays import Data
+from torch_pccc._input.batch import Batch, read_batch
+from torch_pccc._metric import gradient
+from torch_pccc._metric.life import Life, progress
+from torch_pccc._metric.stream import StepValues, Stream
+from torch_pccc._state.accumulator import Accumulator, Record
+
+Inputs = tuple[Data, Data, Data | None, Data | None]
+"""Predictions, labels, weights and cluster ids."""
+
+
+class Meter(Generic[Record]):
+    """A stream, and what loops and Trainers mean for it. Any number of threads may use it."""
+
+    def __init__(
+        self, accumulator: Accumulator[Any, Record], device: torch.device, drop_padding: bool, group: Any
+    ) -> None:
+        self.accumulator, self.drop_padding, self.group = accumulator, drop_padding, group
+        self.reader = Reader(next_serial(), accumulator.rules, needs_units=accumulator.confidence is not None)
+        self.lock = threading.RLock()
+        self.was_called_in: int | None = None  # an evaluation whose value has not been read since
+        self._begin(Life(), device)
+
+    def _begin(self, life: Life, device: torch.device) -> None:
+        self.stream, self.life, self.updates = Stream(self.accumulator, device, self.group), life, 0
+        self.step_values = StepValues({})
+        self.record: Any = None  # of the rows as they are now, if it has been worked out
+        self.leader: Meter[Any] | None = None  # the member of a collection whose rows these are a copy of
+
+    def reset(self) -> None:
+        """Forget all rows and faults."""
+        with self.lock:
+            if self.leader is not None and self.leader.updates:
+                self.leader.life.spent = True  # at its next update, since it may be read until then
+            self._begin(Life(), self.stream.device)
+
+    def follow(self, leader: "Meter[Any]") -> None:
+        """Hold the same rows as another member of a collection, which is updated on behalf of both."""
+        with self.lock:
+            self.stream, self.leader, self.record = leader.stream.copy(self.accumulator), leader, None
+
+    def update(self, inputs: Inputs) -> None:
+        """Add a batch."""
+        if tracing.only_operations_count():
+            self._update_from_inside_a_transform(inputs)
+            return
+        with self.lock:
+            batch, _ = self._admitted(inputs)
+            if batch is not None:
+                self.stream.add(batch.detached())
+
+    def step(self, inputs: Inputs, field: str, differentiable: bool, channel: Channel | None) -> Tensor:
+        """Add a batch, and return one of its own values: over all ranks, if there is a `channel`."""
+        if tracing.only_operations_count():
+            self._update_from_inside_a_transform(inputs)
+            batch, _ = read_batch(self.accumulator.rules, *inputs)
+            if not differentiable:
+                tracing.require_values(batch.preds, "This metric")
+            return self._by_definition(batch, field)
+        with self.lock:
+            batch, doubts = self._admitted(inputs)
+            self.was_called_in = progress.open_evaluation
+            values = self._step_values(batch, doubts, channel)
+            self.step_values = values
+        value = values.get(field)
+        assert value is not None
+        if differentiable and channel is None and batch is not None and batch.needs_gradient:
+            return gradient.attach(value, lambda saved: self._by_definition(saved, field), batch)
+        return value
+
+    def rows_to_report(self, channel: Channel | None) -> Any:
+        """Return the state that a value is read from: over all ranks, if there is a `channel`."""
+        running.note_reading(self.reader.serial)
+        owner = self.leader or self
+        life = owner.life
+        if life.outdates_loaded_rows:
+            self.stream.loaded.clear()
+            owner.stream.loaded.clear()
+        faults = life.faults_of_reading()
+        state = self.stream.all_rows(faults) if channel is None else self.across_ranks(channel, faults)
+        self.note_reading()
+        return state
+
+    def note_reading(self) -> None:
+        """Note that the rows have been reported."""
+        for meter in (self, self.leader or self):
+            meter.life.reported, meter.was_called_in = True, None
+
+    def across_ranks(self, channel: Channel, faults: list[str] | None = None) -> Any:
+        """Return the state of all ranks' rows. Every rank must call this."""
+        life = (self.leader or self).life
+        return self.stream.across_ranks(channel, faults or (), life.newest, life.restarted)
+
+    def drop_finished_rows(self) -> None:
+        """Forget the loaded rows of an epoch that was over, since another is beginning."""
+        loaded = self.stream.loaded
+        for identity in [identity for identity, piece in loaded.items() if piece.finished]:
+            del loaded[identity]
+            self.record = None
+
+    def _admitted(self, inputs: Inputs) -> tuple[Batch | None, dict[str, Tensor | bool]]:
+        """Check an input, and return the rows that count. There are none yet if its class axis is in doubt."""
+        accumulator = self.accumulator
+        if inputs[3] is not None and not accumulator.takes_clusters:
+            raise ValueError(
+                "`cluster=` in `update` needs `PCCC` or `BrierScore` with `confidence` and `keep_units=True`. "
+                "The one-call forms take it for every statistic."
+            )
+        batch, arrangement = read_batch(accumulator.rules, *inputs)
+        doubts: dict[str, Tensor | bool] = {}
+        surplus = 0
+        if running.loops and self.drop_padding:
+            batch, doubts, surplus = running.admit(batch, self.reader)
+        elif running.loops:
+            running.note_use()
+        accumulator.check(batch)
+
+        if (life := self.life.next_life(progress.part)) is not None:
+            self._begin(life, self.stream.device)
+        if progress.part is not None:
+            self.life.parts.add(progress.part)
+        stream = self.stream
+        if stream.loaded:
+            self.drop_finished_rows()
+        self.updates, self.record, self.leader = self.updates + 1, None, None
+        if surplus:
+            stream.surplus = surplus
+        if doubts:
+            stream.move(batch.preds.device)
+            stream.add_doubts(doubts)
+        if arrangement.shown_axis is not None:
+            stream.settle_class_axis(arrangement.shown_axis)
+        return stream.decided(batch) if arrangement.ambiguous else batch, doubts
+
+    def _step_values(
+        self, batch: Batch | None, doubts: dict[str, Tensor | bool], channel: Channel | None
+    ) -> StepValues:
+        accumulator = self.accumulator
+        if batch is not None and channel is None and not doubts:
+            return self.stream.step(batch.detached())
+        alone = Stream(accumulator, self.stream.device if batch is None else batch.preds.device, self.group)
+        alone.add_doubts(doubts | ({"class_axis": True} if batch is None else {}))
+        if batch is not None:
+            self.stream.add(batch.detached())
+            alone.add(batch.detached())
+        state = alone.own_rows() if channel is None else alone.across_ranks(channel)
+        return StepValues(accumulator.headline(state), lambda: accumulator.details(state))
+
+    def _update_from_inside_a_transform(self, inputs: Inputs) -> None:
+        """The state is no part of what is differentiated or traced, and fake tensors have nothing to add to it."""
+        if tracing.faking():
+            return
+        preds, target, weight, cluster = map(tracing.unwrapped, inputs)
+        with self.lock, tracing.outside_transforms():
+            batch, _ = self._admitted((preds, target, weight, cluster))
+            if batch is not None:
+                self.stream.add(batch.map(Tensor.detach))
+
+    def _by_definition(self, batch: Batch, field: str) -> Tensor:
+        quick = self.accumulator.for_headline
+        return quick.headline(quick.of(batch))[field]

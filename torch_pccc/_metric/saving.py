@@ -1,0 +1,147 @@
+"""A metric in a state dict, in a pickle and in a copy."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torchmetrics.metric import jit_distributed_available
+
+from torch_pccc._distributed.collectives import place
+from torch_pccc._metric.adapter import StreamingMetric
+from torch_pccc._metric.old_pickles import upgraded
+from torch_pccc._state import format_1, saved
+from torch_pccc._state.accumulator import Record
+
+ENTRY = "saved._extra_state"
+_SETTINGS = ("dist_sync_on_step", "process_group", "dist_sync_fn", "sync_on_compute", "compute_with_cache")
+_MEMBERS = ("_modules", "_parameters", "_buffers")
+
+
+class _EntryHolder(torch.nn.Module):
+    """Tells `torch.distributed.checkpoint` that the entry's key exists. The metric itself writes and reads it."""
+
+    def get_extra_state(self) -> None:
+        return None
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+class SavableMetric(StreamingMetric[Record]):
+    """A metric whose saved forms name only public classes, so that later releases can open them."""
+
+    def _remember(self, **arguments: Any) -> None:
+        """End a constructor. A pickle holds its arguments, and whatever is added to the metric from now on."""
+        self._arguments = arguments
+        self._own_names = frozenset([*vars(self), *self._modules, "_own_names", "saved"])
+
+    def persistent(self, mode: bool = False) -> None:
+        """Say whether `state_dict()` holds the metric's rows."""
+        super().persistent(mode)
+        self._modules.pop("saved", None)
+        if mode:
+            self.add_module("saved", _EntryHolder())
+
+    def state_dict(  # type: ignore[override]
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Return this rank's rows if the metric is persistent, or all ranks' inside `sync_context`."""
+        destination = {} if destination is None else destination
+        if self._persistent[self._name]:
+            destination[prefix + ENTRY] = self._entry()
+        return destination
+
+    def whole_state_dict(self, prefix: str = "") -> dict[str, Any]:
+        """Return `state_dict()` with the rows of all ranks. Every rank must call this."""
+        with self.sync_context(
+            should_sync=self._persistent[self._name] and self.sync_on_compute and not self._is_synced
+        ):
+            return self.state_dict(prefix=prefix)
+
+    def _entry(self) -> saved.Entry:
+        meter = self._meter
+        whose = (0, 1) if self._is_synced else place(self.process_group)
+        with meter.lock:
+            pieces = meter.stream.pieces(*whose, (meter.leader or meter).life.is_finished)
+        return saved.write(meter.accumulator.name, pieces, *place())
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        name = self._meter.accumulator.name
+        if prefix + ENTRY in state_dict:
+            pieces = saved.read(state_dict[prefix + ENTRY], name)
+        elif prefix + format_1.HEADER in state_dict:
+            pieces = [format_1.read(state_dict, prefix, name)]
+        else:
+            unexpected_keys += [key for key in state_dict if key.startswith(prefix)]
+            return
+        self._warn_of_missing_ranks(pieces)
+        self._hold(pieces)
+
+    def _hold(self, pieces: list[saved.Piece]) -> None:
+        stream = self._meter.stream.holding(None)
+        stream.load(pieces)
+        self._meter.leader = None
+        self.reset()
+        self._meter.stream = stream
+
+    def _warn_of_missing_ranks(self, pieces: list[saved.Piece]) -> None:
+        """Each of as many ranks may load its own file. Any other number of ranks must find its part of them all."""
+        if not pieces or pieces[-1].finished:
+            return
+        (rank, ranks), last = place(self.process_group), pieces[-1]
+        found = {piece.rank for piece in pieces if piece.ranks == last.ranks}
+        if last.ranks > 1 and not (found >= set(range(rank, last.ranks, ranks)) and rank < last.ranks):
+            warnings.warn(
+                f"The saved metric holds only the rows of rank {last.rank} of {last.ranks}. "
+                "To save all ranks' rows in one file, call `whole_state_dict()` on every rank.",
+                stacklevel=2,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._description() | {"saved": self._entry(), "updates": self._update_count}
+
+    def _description(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        if self.distributed_available_fn is not jit_distributed_available:
+            settings["distributed_available_fn"] = self.distributed_available_fn
+        added = {name: {k: v for k, v in vars(self)[name].items() if k not in self._own_names} for name in _MEMBERS}
+        return {
+            "arguments": self._arguments | settings | {"drop_padding": self.drop_padding},
+            "persistent": self._persistent[self._name],
+            "members": added,
+            "attributes": {name: value for name, value in vars(self).items() if name not in self._own_names},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state if "arguments" in state else upgraded(state)
+        self._rebuild(state)
+        self._hold(saved.read(state["saved"], self._meter.accumulator.name))
+        self._update_count = state["updates"]
+
+    def _rebuild(self, description: dict[str, Any]) -> None:
+        # A user's subclass may have any constructor, so the library's own is run.
+        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("torch_pccc."))
+        ours.__init__(self, **description["arguments"])  # type: ignore[misc]
+        self.persistent(description["persistent"])
+        vars(self).update(description["attributes"])
+        for name, members in description["members"].items():
+            vars(self)[name].update(members)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SavableMetric[Record]":
+        memo[id(self.process_group)] = self.process_group  # a handle, which cannot be copied
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin._rebuild(copy.deepcopy(self._description(), memo))
+        with self._meter.lock:
+            twin._meter.stream = (self._unsynced or self._meter.stream).copy()
+        twin._update_count, twin.training = self._update_count, self.training
+        return twin

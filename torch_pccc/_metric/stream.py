@@ -1,0 +1,227 @@
+"""A stream of batches and the state that they make. It knows no framework."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from torch_pccc._distributed import merge
+from torch_pccc._distributed.collectives import Channel, place
+from torch_pccc._distributed.replicas import Sample
+from torch_pccc._input import faults
+from torch_pccc._input.batch import Batch
+from torch_pccc._input.misreading import Suspicion
+from torch_pccc._state import saved
+from torch_pccc._state.accumulator import Accumulator, Additive, Record
+from torch_pccc._state.backlog import Backlog
+
+
+class StepValues:
+    """The values of one batch. Those that cost more are worked out only if they are asked for."""
+
+    def __init__(self, headline: dict[str, Tensor], details: Callable[[], dict[str, Tensor]] = dict) -> None:
+        self._values = headline
+        self._details: Callable[[], dict[str, Tensor]] | None = details
+
+    def get(self, name: str) -> Tensor | None:
+        """Return a value, or None if there is none of that name."""
+        if name not in self._values and self._details is not None:
+            self._values, self._details = self._details() | self._values, None
+        return self._values.get(name)
+
+
+class Stream(Generic[Record]):
+    """This rank's rows since the last reset. It is not safe for threads; its owner holds a lock."""
+
+    def __init__(self, accumulator: Accumulator[Any, Record], device: torch.device, group: Any = None) -> None:
+        self.accumulator, self.device = accumulator, device
+        self.loaded: dict[str, saved.Piece] = {}  # rows from files, which other ranks may have loaded too
+        self.surplus = 0
+        self._group = group
+        self._rank, self._ranks = 0, 1
+        self._state: Any = None  # made when first needed
+        self._is_shared = False  # with something that must not see it change
+        self._backlog = Backlog()
+        self._suspicion = Suspicion(accumulator.rules)
+        self._sample = Sample()
+        self._rows = 0  # that were given ids
+        self._class_axis: int | None = None
+        # While every batch has fitted two class axes, the rows under each reading.
+        self._undecided: dict[int, Any] = {}
+
+    # Adding rows.
+
+    def add(self, batch: Batch) -> None:
+        """Add a batch with no graph behind it."""
+        batch = self._received(batch)
+        if self._backlog.takes(batch):
+            self._let_wait(batch)
+        else:
+            self._state = self.accumulator.add(self._own_state(), batch)
+
+    def step(self, batch: Batch) -> StepValues:
+        """Add a batch, and return its own values."""
+        batch, accumulator = self._received(batch), self.accumulator
+        quick = accumulator.for_headline
+        state_dwarfs_it = isinstance(accumulator, Additive) and batch.size < accumulator.fields.size
+        if quick is not accumulator and (self._backlog.takes(batch) or state_dwarfs_it):
+            headline = quick.headline(quick.of(batch))
+            kept = self._let_wait(batch)
+            return StepValues(headline, lambda: accumulator.details(accumulator.of(kept)))
+        alone = accumulator.of(batch)
+        self._state = accumulator.merge(self._own_state(), alone)
+        return StepValues(accumulator.headline(alone), lambda: accumulator.details(alone))
+
+    def settle_class_axis(self, shown: int) -> None:
+        """Note which axis a batch showed to be the classes'. Batches that fitted both are read that way."""
+        self._class_axis = shown
+        if self._undecided:
+            self.merge(self._undecided[shown])
+            self._undecided = {}
+
+    def decided(self, batch: Batch) -> Batch | None:
+        """Return an ambiguous batch as the stream's other batches read. If none has shown how, keep both readings."""
+        if self._class_axis is not None:
+            return batch if self._class_axis == 1 else batch.with_classes_last()
+        batch = self._received(batch.detached(), knows_class_axis=False)
+        for axis, reading in ((1, batch), (-1, batch.with_classes_last())):
+            state = self._undecided[axis] if axis in self._undecided else self.accumulator.empty(self.device)
+            self._undecided[axis] = self.accumulator.add(state, reading)
+        return None
+
+    def add_doubts(self, doubts: dict[str, Tensor | bool]) -> None:
+        """Count the faults that hold."""
+        for name, holds in doubts.items():
+            self._state = self.accumulator.add_faults(self._own_state(), faults.one(name, self.device) * holds)
+
+    def merge(self, state: Any) -> None:
+        """Add a state, which is left as it is."""
+        self._state = self.accumulator.merge(self._own_state(), self.accumulator.copy(state, self.device))
+
+    def load(self, pieces: Iterable[saved.Piece]) -> None:
+        """Take saved rows. They stay apart, so that a file which several ranks load can count once."""
+        for piece in pieces:
+            self.accumulator.from_fields(piece.fields)  # fail now, if it does not fit
+            self.loaded[piece.identity] = piece
+            self._rows = max(self._rows, -(-piece.ids_used // place(self._group)[1]))
+
+    def holding(self, state: Any) -> "Stream[Record]":
+        """Return a stream like this one with other rows: those of a state that is shared, or with None no rows."""
+        stream = Stream(self.accumulator, self.device, self._group)
+        stream._state, stream._is_shared = state, True
+        if state is not None:
+            stream._rows, stream._ranks = self._rows, self._ranks
+        return stream
+
+    # Reading. Whatever reads must go through `own_rows`, which empties the backlog.
+
+    def own_rows(self, faults_too: Iterable[str] = ()) -> Any:
+        """Return the state of the rows that were not loaded. The caller must not change it."""
+        self._flush()
+        accumulator = self.accumulator
+        state = accumulator.empty(self.device) if self._state is None else self._state
+        found = [faults.one(name, self.device) for name in (*faults_too, *["class_axis"] * bool(self._undecided))]
+        if (misread := self._suspicion.faults(self.device)) is not None:
+            found.append(misread)
+        return (
+            accumulator.add_faults(accumulator.copy(state, self.device), torch.stack(found).sum(0)) if found else state
+        )
+
+    def all_rows(self, faults_too: Iterable[str] = ()) -> Any:
+        """Return the state of this rank's own and loaded rows. The caller must not change it."""
+        state = self.own_rows(faults_too)
+        if not self.loaded:
+            return state
+        return merge.with_pieces(
+            self.accumulator, self.accumulator.copy(state, self.device), self.loaded.values(), self.device
+        )
+
+    def lent(self) -> Any:
+        """Return `all_rows` to something that will keep them."""
+        state = self.all_rows()
+        self._is_shared = True
+        return state
+
+    def across_ranks(
+        self, channel: Channel, faults_too: Iterable[str] = (), newest: int = 0, restarted: int = 0
+    ) -> Any:
+        """Return the state of all ranks' rows. Every rank must call this."""
+        self._flush()
+        if self._state is not None:
+            self._state = self.accumulator.compact(self._state)
+        remarks = merge.Remarks(self._sample, self.surplus, newest, restarted)
+        state, loaded = self.own_rows(faults_too), list(self.loaded.values())
+        return merge.across_ranks(self.accumulator, state, remarks, loaded, channel, self.device)
+
+    def pieces(self, rank: int, ranks: int, finished: bool) -> list[saved.Piece]:
+        """Return this rank's rows, to be saved as those of one `rank` among `ranks`."""
+        pieces = [piece._replace(finished=piece.finished or finished) for piece in self.loaded.values()]
+        if self._state is not None or self._backlog or self._undecided or ranks > 1:
+            fields = self.accumulator.to_fields(self.own_rows())
+            pieces.append(saved.new_piece(fields, rank, ranks, finished, self._rows * self._ranks))
+        return pieces
+
+    # Devices and copies.
+
+    def move(self, device: torch.device) -> None:
+        """Follow the input or the model to a device. The meta device has no values, so leaving it leaves no rows."""
+        if device == self.device:
+            return
+        self._flush()
+        if self.device.type == "meta":
+            self._state, self._undecided, self._suspicion = None, {}, Suspicion(self.accumulator.rules)
+        elif self._state is not None:
+            self._state = self.accumulator.copy(self._state, device)
+        self._undecided = {axis: self.accumulator.copy(state, device) for axis, state in self._undecided.items()}
+        self.device = device
+
+    def copy(self, accumulator: Accumulator[Any, Record] | None = None) -> "Stream[Record]":
+        """Return an independent stream of the same rows, perhaps read with other options."""
+        self._flush()
+        self._is_shared = True
+        twin = copy.copy(self)
+        twin.accumulator = accumulator or self.accumulator
+        twin.loaded, twin._backlog, twin._suspicion = dict(self.loaded), Backlog(), copy.copy(self._suspicion)
+        twin._undecided = {axis: self.accumulator.copy(state, self.device) for axis, state in self._undecided.items()}
+        return twin
+
+    def _received(self, batch: Batch, knows_class_axis: bool = True) -> Batch:
+        if batch.preds.device != self.device:
+            self.move(batch.preds.device)
+        if knows_class_axis and not self._suspicion.cleared:
+            self._suspicion.watch(batch)
+        if not self._sample.full:
+            # Asked only now, since a metric is often made before the ranks start.
+            self._rank, self._ranks = place(self._group)
+            self._sample = self._sample.extended(batch) if self._ranks > 1 else Sample(full=True)
+        return self._with_ids(batch) if self.accumulator.needs_row_ids else batch
+
+    def _with_ids(self, batch: Batch) -> Batch:
+        """Know each row that has no cluster by its place in the epoch, counting as a sampler deals rows to ranks."""
+        if batch.cluster is not None:
+            return batch
+        first, self._rows = self._rows * self._ranks + self._rank, self._rows + batch.rows
+        ids = torch.arange(first, first + batch.rows * self._ranks, self._ranks, device=batch.preds.device)
+        return batch._replace(cluster=ids)
+
+    def _let_wait(self, batch: Batch) -> Batch:
+        kept = self._backlog.put(batch)
+        if self._backlog.full:
+            self._flush()
+        return kept
+
+    def _flush(self) -> None:
+        if self._backlog:
+            for batch in self._backlog.drain():
+                self._state = self.accumulator.add(self._own_state(), batch)
+
+    def _own_state(self) -> Any:
+        """Return the state, in a form that may be changed in place."""
+        if self._state is None:
+            self._state = self.accumulator.empty(self.device)
+        elif self._is_shared:
+            self._state = self.accumulator.copy(self._state, self.device)
+        self._is_shared = False
+        return self._state

@@ -1,1 +1,0 @@
-"""Binary ranking statistics: rows, then the score table, its statistics and the metric."""

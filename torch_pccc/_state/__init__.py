@@ -1,0 +1,1 @@
+"""States: how they are declared, filled, merged and saved. Nothing here knows of a particular statistic."""

@@ -1,0 +1,69 @@
+"""Operations on tensors and NumPy arrays alike, so that each formula is written once.
+
+A formula runs in NumPy where it can, because small operations cost a fraction of PyTorch's there. It runs in PyTorch
+on an accelerator, under a transform, and for a gradient.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_pccc._input.tracing import only_operations_count
+
+Array: TypeAlias = Tensor | np.ndarray[Any, Any] | np.generic | Any
+"""A tensor, a NumPy array or a NumPy scalar. `Any` is there because their operators have no common type."""
+
+# A difference this small, next to its terms, is rounding.
+RESIDUE = 1e-13
+
+
+def for_formulas(tensor: Tensor) -> Any:
+    """Return a tensor as a NumPy view if nothing would be lost by that, and otherwise as it is."""
+    if tensor.is_cpu and not tensor.requires_grad and type(tensor) is Tensor and not only_operations_count():
+        return tensor.numpy()
+    return tensor
+
+
+def library(array: Array) -> Any:
+    """Return the module whose functions take `array`."""
+    return torch if isinstance(array, Tensor) else np
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Return a formula's outcome as a tensor."""
+    return array if isinstance(array, Tensor) else torch.from_numpy(np.asarray(array))
+
+
+def constant(array: Array) -> Any:
+    """Return the same values with no gradient."""
+    return array.detach() if isinstance(array, Tensor) else array
+
+
+def where(condition: Any, yes: Any, no: Any) -> Any:
+    """Choose by entry. NumPy's scalars stay scalars, which are ten times as quick as its arrays."""
+    if type(condition) is np.bool_ and type(yes) is not np.ndarray and type(no) is not np.ndarray:
+        return np.float64(yes if condition else no)
+    return library(condition).where(condition, yes, no)
+
+
+def ratio(top: Any, bottom: Any, defined: Any, otherwise: Any = np.nan) -> Any:
+    """Return top / bottom where it is `defined`, with no warning or NaN gradient from where it is not."""
+    return where(defined, top / where(defined, bottom, 1), otherwise)
+
+
+def at_least(values: Any, bound: Any) -> Any:
+    """Return the larger of the two. NaN in `values` stays NaN."""
+    return where(values < bound, bound, values)
+
+
+def at_most(values: Any, bound: Any) -> Any:
+    """Return the smaller of the two. NaN in `values` stays NaN."""
+    return where(values > bound, bound, values)
+
+
+def mean_over(values: Any, included: Any) -> Any:
+    """Return the mean of the entries that are `included`, or NaN if there are none."""
+    number = included.sum()
+    return ratio(where(included, values, 0).sum(), number, number > 0)

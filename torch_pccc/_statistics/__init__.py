@@ -1,0 +1,1 @@
+"""The statistics: their sums and formulas. They know nothing of `Metric`, ranks, Lightning or kernels."""

@@ -1,0 +1,95 @@
+"""The sums that P-CCC and Brier are made of. `terms` is their definition, for every device and option."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_pccc._inference.paired import KeptUnits
+from torch_pccc._inference.statistic import Statistic, Uncertainty
+from torch_pccc._input.batch import Batch
+from torch_pccc._input.rules import Rules
+from torch_pccc._input.tracing import only_operations_count
+from torch_pccc._input.values import Values
+from torch_pccc._state.accumulator import state_name
+from torch_pccc._state.arithmetic import to_tensor
+from torch_pccc._state.fields import Sums
+from torch_pccc._statistics.agreement import estimate, lean
+from torch_pccc._statistics.agreement.limits import agreement_limits
+from torch_pccc._statistics.agreement.options import Options
+from torch_pccc._statistics.agreement.record import Agreement
+
+
+class AgreementStatistic(Statistic):
+    """P-CCC and Brier, with the Brier skill and the factors of P-CCC."""
+
+    estimates = ("pccc", "brier", "brier_skill")
+    smooth_sums = ("y", "w", "rr", "ry", "yy", "r")
+    crossed = (("r", "r"), ("r", "w"), ("w", "w"))
+    label_sums = ("w", "y")
+
+    def __init__(self, rules: Rules, options: Options) -> None:
+        super().__init__(rules)
+        assert rules.classes is not None
+        self.options, self.classes = options, rules.classes
+        # The last axis of r and y runs over the classes of one part.
+        scalar, vector = ((), (self.classes,)) if options.pooled else ((self.classes,), (self.classes, 1))
+        self.shapes = dict.fromkeys(("count", "w", "ww", "rr", "ry", "yy"), scalar) | {"r": vector, "y": vector}
+        self.results = self.classes if options.average is None else 1
+        self.pooling = str(options.average).lower()
+        self.starts_with_one_hot = options.pooled and rules.task == "multiclass"
+        self.name = state_name(
+            f"sums_{rules.task}_{self.classes}",
+            **rules.name_parts,
+            per_class=rules.task == "multiclass" and not options.pooled,
+            costs=options.costs and options.costs.name,
+        )
+
+    def terms(self, values: Values) -> dict[str, Tensor]:
+        """These are sums of the residual r = p − y and not of p, because raw moments cancel on a confident model."""
+        p, y, w, counted, _ = values
+        r = p - y
+        terms = {"count": counted, "w": w, "ww": w * w, "r": w * r, "y": w * y}
+        if self.options.costs is not None:
+            r, y = self.options.costs.mapped(r, axis=1), self.options.costs.mapped(y, axis=1)
+        return terms | {"rr": w * r * r, "ry": w * r * y, "yy": w * y * y}
+
+    def block_sums(self, block: Batch, by_row: bool) -> dict[str, Tensor]:
+        if not self._is_lean(block):
+            return super().block_sums(block, by_row)
+        summed = lean.class_sums if block.coding.target_is_indices else lean.label_sums
+        return summed(block, self.rules, self.options.pooled, by_row)
+
+    def block_limit(self, batch: Batch) -> int:
+        return lean.block_limit(batch, self.rules) if self._is_lean(batch) else super().block_limit(batch)
+
+    def _is_lean(self, batch: Batch) -> bool:
+        """Whether the sums may be taken in place, with no float64 copy of each term."""
+        return self.options.costs is None and not batch.needs_gradient and not only_operations_count()
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        costs = self.options.costs
+        return self.rules.task, self.classes, self.options.average, self.options.estimator, costs and costs.name
+
+    def headline(self, sums: Sums) -> dict[str, Any]:
+        return estimate.scores(estimate.moments(sums, self.options), self.options)
+
+    def formula(self, sums: Sums) -> dict[str, Any]:
+        return estimate.everything(sums, self.options)
+
+    def smooth_formula(self, sums: Sums) -> dict[str, Any]:
+        options = self.options._replace(estimator="v")
+        moments = estimate.moments(sums, options)
+        return estimate.scores(moments, options) | {"brier_skill": estimate.skill(moments, options)}
+
+    def limits(
+        self, sums: Sums, values: dict[str, Any], spread: Uncertainty, level: float
+    ) -> dict[str, tuple[Any, Any]]:
+        return agreement_limits(sums, values, spread, level, self.options)
+
+    def record(self, sums: Sums, values: dict[str, Any], kept_units: KeptUnits | None) -> Agreement:
+        if self.rules.task == "multilabel" and self.options.average is None:
+            values["count"] = to_tensor(sums.count).long()
+        if self.rules.task == "binary":
+            values |= {name: values[name].reshape(()) for name in ("prediction_mean", "label_mean")}
+        return Agreement(**values, _kept_units=kept_units)

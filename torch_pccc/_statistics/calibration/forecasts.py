@@ -1,0 +1,86 @@
+"""A block as binary forecasts with their outcomes, and its log loss."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_pccc._input.batch import Batch
+from torch_pccc._input.tracing import has_values
+from torch_pccc._input.values import Marks, Screened, as_real, improbable_preds, joined, one_hot, screen
+from torch_pccc._statistics.calibration.options import CalibrationOptions
+
+
+class Forecasts(NamedTuple):
+    """Float64 tensors shaped (rows, classes or 1, positions...)."""
+
+    p: Tensor  # within [0, 1]
+    y: Tensor
+    w: Tensor | None  # None if every entry counts once
+    loss: Tensor  # of each position over all classes, or for multilabel of each entry; it may be infinite
+    marks: Marks
+
+
+def forecasts_of(block: Batch, options: CalibrationOptions) -> Forecasts:
+    """Return the probability of each event, or of the likeliest class, and whether it came true."""
+    screened = screen(block, options.rules)
+    judge = _of_classes if options.rules.task == "multiclass" else _of_labels
+    p, y, loss, marks = judge(screened, options, block.coding.target_is_indices)
+    if marks:
+        p = p.nan_to_num()  # it is used as an index
+    return Forecasts(p, y, screened.weight, loss, joined(screened.marks, marks))
+
+
+def _of_labels(screened: Screened, options: CalibrationOptions, _: bool) -> tuple[Tensor, Tensor, Tensor, Marks]:
+    # In float32, the last bit of a sigmoid depends on where in the batch it stands.
+    x, y = screened.preds.double(), screened.target
+    p = x.sigmoid() if options.rules.from_logits else x
+    marks = improbable_preds(p, options.rules)
+    if options.rules.from_logits:
+        # log(1 + e^−|x|) is the loss of a label on the logit's own side, and the other side's is |x| more.
+        other_side = torch.where(x > 0, 1 - y, y)
+        return p, y, x.abs().neg_().exp_().log1p_() + _times(other_side, x.abs()), marks
+    p = p.clamp(0, 1)
+    return p, y, -(_times(y, p.log()) + _times(1 - y, p.neg().log1p_())), marks
+
+
+def _of_classes(screened: Screened, options: CalibrationOptions, indices: bool) -> tuple[Tensor, Tensor, Tensor, Marks]:
+    x, target = as_real(screened.preds), screened.target
+    likeliest = _likeliest(x)
+    top = x.gather(1, likeliest)
+    picked = x.gather(1, target) if indices else x  # what the labels need the logarithm of
+    if options.rules.from_logits:
+        powers = (x - top).exp_()
+        # Without the top class's 1, the total keeps its precision however confident the model is.
+        rest = powers.scatter_(1, likeliest, 0).sum(1, keepdim=True, dtype=torch.float64) + top * 0
+        marks = improbable_preds(x, options.rules, totals=rest)
+        log_p = picked.double() - top - rest.log1p()
+        p = (1 if options.average == "top" else powers.scatter_(1, likeliest, 1)) / (1 + rest)
+    else:
+        marks = improbable_preds(x, options.rules)
+        log_p = picked.double().clamp(0, 1).log_()
+        p = (top if options.average == "top" else x).double().clamp(0, 1)
+    loss = -(log_p if indices else _times(target, log_p).sum(1, keepdim=True))
+    if options.average == "top":
+        y = (likeliest == target).double() if indices else target.gather(1, likeliest)
+    else:
+        y = one_hot(target, x.shape[1]).double() if indices else target
+    return p, y, loss, marks
+
+
+def _likeliest(x: Tensor) -> Tensor:
+    """Return the first of the likeliest classes. Along memory, NumPy finds it ten times as fast as PyTorch."""
+    if x.is_cpu and x.stride(1) == 1 and has_values(x):
+        return torch.from_numpy(x.movedim(1, -1).numpy().argmax(-1)).unsqueeze(1)
+    return x.max(1, keepdim=True).indices
+
+
+def _times(weight: Tensor, logarithm: Tensor) -> Tensor:
+    """Return the product, with 0 · ∞ = 0. A NaN among the predictions is counted elsewhere."""
+    return (weight * logarithm).nan_to_num_(0, math.inf, -math.inf)
+
+
+def weighted_loss(forecasts: Forecasts) -> Tensor:
+    """Return w · loss, which is 0 where an entry does not count."""
+    return forecasts.loss if forecasts.w is None else _times(forecasts.w, forecasts.loss)

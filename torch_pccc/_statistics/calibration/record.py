@@ -1,0 +1,109 @@
+"""The record of `CalibrationError`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torch_pccc._report import calibration_charts, tables
+from torch_pccc._report.axes import Chart
+from torch_pccc._report.convertible import Convertible
+from torch_pccc._statistics.calibration.formulas import FIELDS
+
+
+class Reliability(NamedTuple):
+    """What the reliability chart of one binary problem shows."""
+
+    bins: tables.Columns
+    level: float
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Calibration(Convertible):
+    """How well stated probabilities match observed frequencies.
+
+    Statistics are float64 tensors. With `average=None`, all but `log_loss` have an entry for each class. With
+    `confidence`, `log_loss`, `slope`, `intercept` and `observed_over_expected` each have a standard error and limits,
+    in fields such as `slope_se`, `slope_low` and `slope_high`; otherwise those are None.
+
+    Attributes:
+        log_loss: The mean of −log p(label) over all classes, in nats; for multilabel, the mean over the labels too.
+            It is infinite if a label had a probability of 0. Lower is better.
+        ece: The expected calibration error: the mean gap between forecast and frequency, in bins of equal width.
+        brier: The Brier score of the forecasts that were judged, such as those of the likeliest class. It equals
+            `miscalibration` − `discrimination` + `uncertainty`.
+        miscalibration: What isotonic recalibration would take off `brier`. Lower is better.
+        discrimination: What the recalibrated forecast gains over a constant one. Higher is better.
+        uncertainty: The Brier score of always forecasting the mean label.
+        recalibrated_pccc: The P-CCC of the isotonic fit: what is left once overconfidence is taken out.
+        slope: Of a logistic regression of the label on logit(p). It is 1 for a calibrated model, below 1 for an
+            overconfident one, and infinite if a threshold separates the classes.
+        intercept: Of that regression with its slope held at 1. It is below 0 if the forecasts are too high.
+        observed_over_expected: The mean label over the mean forecast.
+        count: The rows, pixels or tokens that were counted.
+    """
+
+    log_loss: Tensor
+    ece: Tensor
+    brier: Tensor
+    miscalibration: Tensor
+    discrimination: Tensor
+    uncertainty: Tensor
+    recalibrated_pccc: Tensor
+    slope: Tensor
+    intercept: Tensor
+    observed_over_expected: Tensor
+    count: int
+    log_loss_se: Tensor | None = None
+    log_loss_low: Tensor | None = None
+    log_loss_high: Tensor | None = None
+    slope_se: Tensor | None = None
+    slope_low: Tensor | None = None
+    slope_high: Tensor | None = None
+    intercept_se: Tensor | None = None
+    intercept_low: Tensor | None = None
+    intercept_high: Tensor | None = None
+    observed_over_expected_se: Tensor | None = None
+    observed_over_expected_low: Tensor | None = None
+    observed_over_expected_high: Tensor | None = None
+    _curves: tuple[Reliability, ...] = ()
+    _top: bool = False
+
+    def __repr__(self) -> str:
+        if not self.ece.ndim:
+            return tables.with_limits(self, ("log_loss", "ece", *FIELDS, "count"))
+        names = ("ece", "miscalibration", "discrimination", "slope", "slope_low", "slope_high", "intercept")
+        columns = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return f"{tables.with_limits(self, ('log_loss', 'count'))}\n\n{tables.by_class(columns)}"
+
+    def curve(self, class_index: int | None = None) -> tables.Columns:
+        """Return the reliability curve, with a row for each bin that has forecasts.
+
+        The columns are `bin_start`, `bin_end`, `count`, `share` (of the weight), `prediction` and `observed` (the
+        bin's means), and `low` and `high`, a band for `observed` at the record's `confidence` or else at 95%. A stream
+        of images or sequences has no band.
+
+        Args:
+            class_index: Which class's curve, if each class was judged against the rest.
+        """
+        return tables.Columns({name: column.copy() for name, column in self._of(class_index).bins.items()})
+
+    def plot_reliability(
+        self, ax: Any = None, *, class_index: int | None = None, label: str | None = None, **style: Any
+    ) -> Chart:
+        """Draw the reliability curve with its band and the histogram of forecasts. Return the figure and axes.
+
+        Further keywords, such as `color=`, go to matplotlib.
+        """
+        curve = self._of(class_index)
+        if class_index is None or self.ece.ndim:
+            ece, slope = (value[class_index] if value.ndim else value for value in (self.ece, self.slope))
+            caption = f"ECE {ece:.3f}, slope {slope:.2f}"
+        else:
+            caption = f"Class {class_index}"
+        return calibration_charts.reliability(curve.bins, curve.level, self._top, caption, label, ax, style)
+
+    def _of(self, class_index: int | None) -> Reliability:
+        if class_index is None and len(self._curves) > 1:
+            raise ValueError("Each class has its own curve. Choose one with `class_index=`.")
+        return self._curves[class_index or 0]

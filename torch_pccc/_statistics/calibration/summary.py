@@ -1,0 +1,76 @@
+"""From the judged problems to the record."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from torch_pccc._inference.limits import log_limits, normal_limits, quantile, wilson_limit
+from torch_pccc._report.tables import Columns
+from torch_pccc._state.arithmetic import mean_over, to_tensor
+from torch_pccc._state.fields import Sums
+from torch_pccc._statistics.calibration.formulas import FIELDS, Judged
+from torch_pccc._statistics.calibration.logistic import Vector
+from torch_pccc._statistics.calibration.options import CalibrationOptions
+from torch_pccc._statistics.calibration.record import Calibration, Reliability
+
+LOGGED = ("log_loss", "ece", "miscalibration", "slope")
+_POSITIVE = ("log_loss", "observed_over_expected")
+
+
+def totals(sums: Sums, problem: int) -> tuple[float, float, float, float]:
+    """Return the sums over all rows that a problem's `Outcomes` end with."""
+    count, ww, yy, rr = (field[problem].sum() for field in (sums.bin_count, sums.bin_ww, sums.bin_wyy, sums.bin_wrr))
+    return count, ww, yy, rr
+
+
+def occurring(sums: Sums) -> Any:
+    """Return which problems a macro average is taken over."""
+    return sums.bin_wy.sum(1) > 0
+
+
+def record(
+    sums: Sums,
+    exact_values: dict[str, Any],
+    problems: list[Judged],
+    errors: dict[str, Any] | None,
+    units: Any,
+    bin_sizes: Vector,
+    options: CalibrationOptions,
+    diverged: bool,
+) -> Calibration:
+    """Average the problems and add the limits. `bin_sizes` are the numbers of independent rows that bins are worth."""
+    values = dict(exact_values)
+    for name in FIELDS:
+        each = np.array([problem.values[name] for problem in problems], np.float64)
+        if options.average is not None:
+            each = each[0] if options.average == "top" else mean_over(each, occurring(sums))
+        values[name] = each
+    if diverged:
+        values = {name: value * math.nan for name, value in values.items()}
+    if errors is not None and options.confidence is not None:
+        for name, error in errors.items():
+            value = values[name]
+            se = np.where(np.isfinite(value), np.reshape(error, np.shape(value)), np.nan)
+            low, high = (log_limits if name in _POSITIVE else normal_limits)(value, se, options.confidence, units)
+            values |= {f"{name}_se": se, f"{name}_low": low, f"{name}_high": high}
+    level = options.confidence or 0.95
+    curves = tuple(Reliability(_bins(sums, k, sizes, level), level) for k, sizes in enumerate(bin_sizes))
+    fields = {name: to_tensor(value) for name, value in values.items()}
+    return Calibration(count=int(sums.positions), **fields, _curves=curves, _top=options.judges_likeliest_class)
+
+
+def _bins(sums: Sums, problem: int, sizes: Vector, level: float) -> Columns:
+    used = np.flatnonzero(sums.bin_w[problem])
+    w, bins = sums.bin_w[problem, used], sums.bin_w.shape[1]
+    observed = sums.bin_wy[problem, used] / w
+    return Columns(
+        bin_start=used / bins,
+        bin_end=(used + 1) / bins,
+        count=sums.bin_count[problem, used].astype(np.int64),
+        share=w / w.sum(),
+        prediction=sums.bin_wp[problem, used] / w,
+        observed=observed,
+        low=wilson_limit(observed, sizes[used], -quantile(level)),
+        high=wilson_limit(observed, sizes[used], quantile(level)),
+    )

@@ -1,0 +1,114 @@
+"""`compute_metrics` for Hugging Face's `Trainer`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_pccc._input.arrays import as_tensor
+from torch_pccc._input.rules import Task, check_choice
+from torch_pccc._metric.scalars import MOST_LOGGED_CLASSES
+from torch_pccc.metrics import PCCC
+
+__all__ = ["compute_metrics"]
+
+# That Trainer maximises any key that does not end in "loss".
+_KEYS = {"pccc": "pccc", "brier": "brier_loss"}
+
+
+def compute_metrics(task: Task, *, causal: bool = False, **options: Any) -> Callable[..., dict[str, float]]:
+    """Return the function to pass to `Trainer(compute_metrics=...)`.
+
+    It reports `pccc`, `brier_loss` and `count`, and with `confidence` also `pccc_se`, `pccc_low`, `pccc_high` and the
+    same for `brier_loss`. With `batch_eval_metrics=True` it streams, so that the logits are never all in memory.
+
+    Args:
+        task: "multiclass" for sequence, token and language models. "binary" takes one logit or two for each label,
+            and "multilabel" one for each.
+        causal: Whether each position predicts the next label, as in a causal language model.
+        **options: Options of `PCCC`. Here the defaults are `from_logits=True`, `ignore_index=-100` and classes on
+            the last axis, and the number of classes is that of the logits.
+
+    Example:
+        >>> logits, labels = [[2.0, 0.0], [0.0, 2.0], [9.0, 0.0]], [0, 1, -100]
+        >>> compute_metrics("multiclass")((logits, labels))["count"]
+        2
+    """
+    return _Evaluation(task, causal, {"from_logits": True, "ignore_index": -100, "class_dim": -1} | options)
+
+
+class _Evaluation:
+    def __init__(self, task: Task, causal: bool, options: dict[str, Any]) -> None:
+        check_choice("task", task, Task)
+        self._task, self._causal, self._options = task, causal, options
+        self._metric: PCCC | None = None
+        self._new_metric(
+            len(options["labels"]) if options.get("labels") is not None else _size_of(options.get("weights"))
+        )
+
+    def __call__(self, prediction: Any, compute_result: bool = True) -> dict[str, float]:
+        try:
+            self._add(*_logits_and_labels(prediction))
+        except BaseException:
+            self._metric = None  # a broken-off evaluation must not reach into the next
+            raise
+        if not compute_result or self._metric is None:
+            return {}
+        metric, self._metric = self._metric, None
+        return _logged(metric.summary().to_dict())
+
+    def _add(self, logits: Tensor, labels: Tensor) -> None:
+        if self._causal:
+            if labels.ndim < 2 or labels.shape != logits.shape[:-1]:
+                raise ValueError(
+                    f"`causal=True` needs logits shaped (batch, tokens, classes) and a label for each token, got "
+                    f"{tuple(logits.shape)} and {tuple(labels.shape)}."
+                )
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        self._metric = self._metric or self._new_metric(logits.shape[self._options["class_dim"]])
+        self._metric.update(logits, labels)
+
+    def _new_metric(self, classes: int) -> PCCC:
+        # The Trainer has gathered the rows of all ranks and trimmed the repeats, so each rank sees every row once.
+        fixed = {"sync_on_compute": False, "drop_padding": False}
+        return PCCC(self._task, **{"num_classes": classes, "num_labels": classes} | self._options | fixed)
+
+
+def _size_of(weights: Any) -> int:
+    """Return a number of classes with which the options can be checked before any logits have been seen."""
+    return 2 if weights is None or isinstance(weights, str) else len(weights)
+
+
+def _logits_and_labels(prediction: Any) -> tuple[Tensor, Tensor]:
+    logits, labels = prediction[0], prediction[1]
+    if isinstance(logits, Mapping):
+        logits = logits["logits"]
+    if isinstance(logits, tuple):  # models put their logits before caches and hidden states
+        logits = logits[0]
+    if (
+        isinstance(labels, tuple | list)
+        and labels
+        and torch.as_tensor(labels[0]).ndim
+        and not isinstance(labels[0], list)
+    ):
+        raise ValueError(
+            "The model has several kinds of label. Name the one to score in `TrainingArguments(label_names=...)`."
+        )
+    return as_tensor("predictions", logits), as_tensor("label_ids", labels)
+
+
+def _logged(record: dict[str, Any]) -> dict[str, float]:
+    """Return plain numbers, and few enough for a logger however many classes there are."""
+    logged = {}
+    for field, key in _KEYS.items():
+        for suffix in ("", "_se", "_low", "_high"):
+            value = record.get(field + suffix)
+            if isinstance(value, list):
+                if len(value) > MOST_LOGGED_CLASSES:
+                    raise ValueError(f"{len(value):,} classes are too many to log each. Pass `average='macro'`.")
+                logged |= {f"class_{index}_{key}{suffix}": one for index, one in enumerate(value)}
+            elif value is not None:
+                logged[key + suffix] = value
+    count = record["count"]
+    return logged | {"count": max(count) if isinstance(count, list) else count}
