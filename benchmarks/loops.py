@@ -8,12 +8,28 @@ from functools import partial
 import lightning
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy
 
 import data
 import peers
-from timing import Row, medians, seconds
-from torch_pccc import PCCC, Concordance
+from timing import Row, epoch, medians, race, seconds
+from torch_pccc import PCCC, Concordance, without_padding
+
+
+class BrierAndAccuracy(torch.nn.Module):
+    """Two peers, which also make two keys."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.brier, self.accuracy = peers.brier(classes), MulticlassAccuracy(classes)
+
+    def update(self, logits, target):
+        self.brier.update(logits.softmax(1), target)
+        self.accuracy.update(logits, target)
+
+    def logged(self):
+        return {"brier": self.brier, "accuracy": self.accuracy}
 
 
 class Scored(lightning.LightningModule):
@@ -32,7 +48,7 @@ class Scored(lightning.LightningModule):
             self.log_metric()
 
     def log_metric(self):
-        self.log_dict(self.metric.scalars() if isinstance(self.metric, PCCC) else {"accuracy": self.metric})
+        self.log_dict(self.metric.scalars() if isinstance(self.metric, PCCC) else self.metric.logged())
 
 
 def _added_time(device, rng, every_step):
@@ -45,11 +61,11 @@ def _added_time(device, rng, every_step):
         (rng.randint(64, 256), rng.randint(20, 100)),
         (rng.randint(64, 256), rng.randint(500, 1000)),
     ):
-        loader = torch.utils.data.DataLoader(data.batches("multiclass", shape, "cpu", logits=True) * 6, batch_size=None)
+        loader = DataLoader(data.batches("multiclass", shape, "cpu", logits=True) * 6, batch_size=None)
         metrics = {
             "bare": None,
             "ours": PCCC("multiclass", shape[1], from_logits=True),
-            "peer": MulticlassAccuracy(shape[1]),
+            "peer": BrierAndAccuracy(shape[1]),
         }
         runs = {
             name: partial(trainer().validate, Scored(m, every_step), loader, verbose=False)
@@ -58,7 +74,7 @@ def _added_time(device, rng, every_step):
         times = medians(runs, rounds=9)
         added = (max(times[name] - times["bare"], 1e-4) for name in ("ours", "peer"))  # noise can exceed it
         where = "each step" if every_step else "epoch end"
-        yield Row(f"Logged at {where}, {data.describe(shape, len(loader))}", *added, "Accuracy")
+        yield Row(f"Logged at {where}, {data.describe(shape, len(loader))}", *added, "Brier and accuracy")
 
 
 def log_every_step(device, rng):
@@ -67,6 +83,17 @@ def log_every_step(device, rng):
 
 def log_at_epoch_end(device, rng):
     return _added_time(device, rng, every_step=False)
+
+
+def padded_loop(device, rng):
+    """A plain step on the rank with a repeat, beside the peer in a bare loop, whose value counts the repeat."""
+    for rows, classes in ((32, 10), (rng.randint(64, 256), rng.randint(20, 1000))):
+        dataset = TensorDataset(*data.batch("multiclass", (200 * rows - 1, classes), device, logits=True))
+        sampler = DistributedSampler(dataset, num_replicas=2, rank=1, shuffle=False)
+        loader = DataLoader(dataset, rows, sampler=sampler)
+        ours = epoch(PCCC("multiclass", classes, from_logits=True).to(device), without_padding(loader))
+        peer = epoch(peers.Adapted(peers.brier(classes).to(device), "multiclass", logits=True), loader)
+        yield race(f"With loading, {data.describe((rows, classes), len(loader))}", ours, {"Brier": peer})
 
 
 def _sync_rank(rank, store, results):

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 
 import torch
+from torchmetrics.classification import BinaryCalibrationError, MulticlassCalibrationError
 
 
 @functools.cache
@@ -24,11 +25,19 @@ def brier(classes):
     return _uncertainty_brier()(classes)
 
 
+def calibration_error(classes):
+    """TorchMetrics' own, with its checks off."""
+    if classes == 1:
+        return BinaryCalibrationError(validate_args=False)
+    return MulticlassCalibrationError(classes, validate_args=False)
+
+
 class Adapted:
     """A peer with the activation, flattening and masking that it needs. It is spared any weights."""
 
-    def __init__(self, metric, task, logits=False, ignore_index=None):
+    def __init__(self, metric, task, logits=False, ignore_index=None, widens=False):
         self.metric, self.task, self.logits, self.ignore_index = metric, task, logits, ignore_index
+        self.widens = widens  # bf16 would give it wrong bins and false ties
         self.reset, self.compute = metric.reset, metric.compute
 
     def _prepared(self, preds, target):
@@ -39,6 +48,7 @@ class Adapted:
         if self.ignore_index is not None:
             kept = target != self.ignore_index
             preds, target = preds[kept], target[kept]
+        preds = preds.float() if self.widens else preds
         if self.logits:
             preds = torch.softmax(preds, 1) if multiclass else torch.sigmoid(preds)
         return preds, target

@@ -6,11 +6,13 @@ import torch
 import torcheval.metrics
 from sklearn.metrics import roc_auc_score
 from torcheval.metrics.functional import binary_auroc as torcheval_auroc
+from torcheval.metrics.functional import multiclass_auroc as torcheval_multiclass_auroc
 from torchmetrics.classification import BinaryAUROC
-from torchmetrics.functional.classification import binary_auroc
+from torchmetrics.functional.classification import binary_auroc, multiclass_auroc
 
-from data import describe
-from timing import epoch, race, without_numba
+import data
+from data import describe, log_uniform
+from timing import epoch, race, without_kernels
 from torch_pccc import Concordance, functional
 
 
@@ -50,7 +52,29 @@ def ranking_more(device, rng):
     w = torch.rand(len(s), device=device)
     ours, peer = partial(functional.ranking, s, y, sample_weight=w), partial(torcheval_auroc, s, y, weight=w)
     yield race("1,000,000 with weights", ours, {"torcheval": peer})
-    with without_numba():
+    with without_kernels():
         row = _one_call(10**6, 0.5, False, device)
     row.case += ", without Numba"
     yield row
+
+
+def _several_classes(sizes, device, rng):
+    for classes in sizes:
+        for logits in (False, True):
+            rows = log_uniform(rng, 2000, 2**24 // classes)
+            x, y = data.batch("multiclass", (rows, classes), device, logits=logits)
+            probabilities = partial(x.softmax, 1) if logits else lambda x=x: x
+            rivals = {
+                "torcheval": lambda p=probabilities, y=y, k=classes: torcheval_multiclass_auroc(p(), y, num_classes=k),
+                "TorchMetrics": partial(multiclass_auroc, x, y, classes, validate_args=False),
+            }
+            ours = partial(functional.ranking, x, y, "multiclass", from_logits=logits)
+            yield race(f"{describe((rows, classes))} {'logits' if logits else 'probabilities'}", ours, rivals, rounds=3)
+
+
+def class_ranking(device, rng):
+    yield from _several_classes((2, rng.randint(3, 9), rng.randint(10, 40), rng.randint(41, 500)), device, rng)
+
+
+def class_ranking_1000(device, rng):
+    yield from _several_classes((1000, 1000), device, rng)

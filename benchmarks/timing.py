@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from torch_pccc import _fast
+from torch_pccc._kernels import dispatch
 
 ROUNDS = 5
 ROUND_SECONDS = 0.03
@@ -75,8 +75,8 @@ def one_read(batches):
 
 
 @contextlib.contextmanager
-def without_numba():
-    with mock.patch.object(_fast, "kernels", {}.get):
+def without_kernels():
+    with mock.patch.object(dispatch, "WORK_BEFORE_COMPILING", math.inf):
         yield
 
 

@@ -29,10 +29,11 @@ def columns(preds, target, task, sample_weight=None, from_logits=False, ignore_i
     return (*(np.moveaxis(a, 1, -1).reshape(-1, p.shape[1]) for a in (p, y, w)), rows)
 
 
-def errors(p, y, w, estimator):
+def errors(p, y, w, estimator, costs=None):
     """Return Brier and the chance error from the matrix of all pairs."""
     p, y, w = p[w > 0], y[w > 0], w[w > 0]
-    distance = ((p[:, None] - y[None]) ** 2).sum(-1)
+    r = p[:, None] - y[None]
+    distance = (r**2).sum(-1) if costs is None else -((r @ costs) * r).sum(-1) / 2
     brier = np.average(distance.diagonal(), weights=w)
     if estimator == "u" and (w == 1).all():
         return brier, distance[~np.eye(len(w), dtype=bool)].mean()
@@ -42,10 +43,17 @@ def errors(p, y, w, estimator):
     return brier, chance
 
 
-def score(p, y, w, task, average, estimator):
+def cost_matrix(weights, classes):
+    if not isinstance(weights, str):
+        return weights
+    steps = abs(np.arange(classes)[:, None] - np.arange(classes)) / (classes - 1)
+    return {"linear": steps, "quadratic": steps**2}[weights]
+
+
+def score(p, y, w, task, average, estimator, weights=None):
     """Return P-CCC and Brier."""
     if task == "binary" or (task == "multiclass" and average == "micro"):
-        brier, chance = errors(p, y, w[:, 0], estimator)
+        brier, chance = errors(p, y, w[:, 0], estimator, cost_matrix(weights, p.shape[1]))
     else:
         brier, chance = np.array([errors(p[:, [k]], y[:, [k]], w[:, k], estimator) for k in range(p.shape[1])]).T
         if average == "micro":
@@ -57,8 +65,8 @@ def score(p, y, w, task, average, estimator):
     return pccc, brier
 
 
-def agreement(preds, target, task, average="micro", estimator="u", **options):
-    return score(*columns(preds, target, task, **options)[:3], task, average, estimator)
+def agreement(preds, target, task, average="micro", estimator="u", weights=None, **options):
+    return score(*columns(preds, target, task, **options)[:3], task, average, estimator, weights)
 
 
 def leave_one_out(preds, target, task, average="micro", **options):
@@ -89,3 +97,35 @@ def delong(labels, *models):
     wins = np.array([(np.sign(array(s)[labels][:, None] - array(s)[~labels]) + 1) / 2 for s in models])
     covariance = np.cov(wins.mean(2)) / labels.sum() + np.cov(wins.mean(1)) / (~labels).sum()
     return wins.mean((1, 2)), np.atleast_2d(covariance)
+
+
+def concordance(preds, target, task, average="macro", bin_width=None, **options):
+    """Return the share of concordant pairs, for each class against the rest or in the mean."""
+    p, y, w, _ = columns(preds, target, task, **options)
+    p = p if bin_width is None else np.floor(p / bin_width)
+    sums = np.array([pairs(*column) for column in zip(p.T, y.T, w.T, strict=True)])
+    with np.errstate(invalid="ignore"):
+        shares = sums[:, 0] / sums.sum(1)
+    return shares if average is None else np.nanmean(shares)
+
+
+def binary_problems(preds, target, task, average="top", **options):
+    """Return the (p, y, w) that calibration judges: of the likeliest class, of all labels, or of each class."""
+    p, y, w, _ = columns(preds, target, task, **options)
+    if average != "top":
+        problems = zip(p.T, y.T, w.T, strict=True)
+    elif task == "multiclass":
+        likeliest = np.arange(len(p)), p.argmax(1)
+        problems = [(p[likeliest], y[likeliest], w[:, 0])]
+    else:
+        problems = [(p.ravel(), y.ravel(), w.ravel())]
+    return [(p[w > 0], y[w > 0], w[w > 0]) for p, y, w in problems]
+
+
+def ece(preds, target, task, average="top", n_bins=15, **options):
+    values = []
+    for p, y, w in binary_problems(preds, target, task, average, **options):
+        bins = [(k / n_bins <= p) & ((p < (k + 1) / n_bins) | (k == n_bins - 1)) for k in range(n_bins)]
+        if average != "macro" or y.any():
+            values.append(sum(abs(w[rows] @ (p[rows] - y[rows])) for rows in bins) / w.sum())
+    return np.array(values) if average is None else np.mean(values)

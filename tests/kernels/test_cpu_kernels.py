@@ -9,10 +9,10 @@ import torch
 
 import oracle
 from samples import TASKS, both, close, draw, make, weights, with_ignored
+from torch_pccc._inference.statistic import Statistic
 from torch_pccc._input import blocks
 from torch_pccc._input.one_call import read_input
 from torch_pccc._input.rules import checked_rules
-from torch_pccc._inference.statistic import Statistic
 from torch_pccc._kernels import dispatch
 from torch_pccc._state import threads
 from torch_pccc._statistics.agreement.options import checked_options
@@ -39,7 +39,9 @@ def test_kernels_take_the_hot_cases_and_agree_with_the_definition(task, dtype, m
         p, y = draw(task, rows, classes, positions, logits=logits, dtype=dtype)
         if classes_last and task != "binary":
             p = p.movedim(1, -1).contiguous().movedim(-1, 1)
-        rules = checked_rules(task, classes, logits, -100 if masked else None, class_dim=None if task == "binary" else 1)
+        rules = checked_rules(
+            task, classes, logits, -100 if masked else None, class_dim=None if task == "binary" else 1
+        )
         batch, rules = read_input(rules, p, *((with_ignored(y), weights(rows).float()) if masked else (y, None)))
         statistic = AgreementStatistic(rules, checked_options(rules, average, "u", None))
         expected = statistic.fields.pack(Statistic.block_sums(statistic, batch, by_row=False))

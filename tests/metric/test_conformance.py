@@ -295,4 +295,4 @@ def test_metric_tracker(v, a, b):
         tracker.increment()
         tracker.update(*batch)
     close(tracker.compute_all(), [v.expected(a), v.expected(b)])
-    assert tracker.maximize == (v.kind != "brier")
+    assert tracker.maximize == (v.kind in ("pccc", "concordance"))

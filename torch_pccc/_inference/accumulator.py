@@ -50,6 +50,12 @@ def _unless_faulty(sums: Sums, values: dict[str, Any]) -> dict[str, Any]:
     return {name: where(faulty, math.nan, value) for name, value in values.items()}
 
 
+def _moved_together(values: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    moved = torch.cat([value.reshape(-1) for value in values.values()]).to(device)
+    pieces = moved.split([value.numel() for value in values.values()])
+    return {name: piece.view(value.shape) for (name, value), piece in zip(values.items(), pieces, strict=True)}
+
+
 class StatisticAccumulator(Additive[Any]):
     """The state of a statistic, and its one-call forms."""
 
@@ -120,14 +126,19 @@ class StatisticAccumulator(Additive[Any]):
         preds_name: str = "preds",
     ) -> Any:
         """Raise on the faults of a state, or return its record."""
+        device, readable = state.device, has_values(state)
+        if readable and not state.is_cpu and not state.requires_grad and not only_operations_count():
+            # The faults must be read back anyway, and the formula would be hundreds of launches.
+            state, reading = state[: self.statistic.fields.size].cpu(), reading and reading.cpu()
         sums = self.statistic.fields.view(for_formulas(state))
         count = sums.positions
-        if has_values(state):
+        if readable:
             faults.report(sums.faults, self.rules, preds_name=preds_name)
             count = int(count.item())
             if count and "ww" in vars(sums):
                 faults.check_weight_scale(sums.ww.max().item())
         values = self._values(sums, reading)
+        values = values if state.device == device else _moved_together(values, device)
         kept_units = None
         if kept is not None and self.confidence is not None:
             estimates = {name: values[name] for name in self.statistic.estimates}

@@ -45,6 +45,10 @@ class Reading(NamedTuple):
     units: Tensor  # (results,): their number
     products: dict[tuple[str, str], Tensor]  # of the statistic's crossed pairs
 
+    def cpu(self) -> "Reading":
+        """Return the same on the CPU."""
+        return Reading(self.squares.cpu(), self.units.cpu(), {pair: sums.cpu() for pair, sums in self.products.items()})
+
 
 class Delta:
     """The z and g of one statistic."""

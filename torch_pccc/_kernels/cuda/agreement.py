@@ -17,36 +17,45 @@ from torch_pccc._statistics.agreement.statistic import AgreementStatistic
 
 _REALS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _TYPES = (*_REALS, torch.int64, torch.int32, torch.uint8, torch.bool)
-_FAULTS = {"AT_PREDS": "preds", "AT_TARGET": "target", "AT_WEIGHT": "sample_weight", "AT_NAN": "nan"}
-_SUMS = ("positions", "count", "w", "ww", "rr", "ry", "yy", "r", "y")
 _MOST_LABELS = 2048
-# Five float64 notes for each of this many positions stay under 256 MiB.
-_MOST_POSITIONS = 6 * 2**20
-_PROGRAMS_PER_PROCESSOR = 8
+# From this many classes side by side in memory, threads are spread over the classes and not over the positions.
+_MANY_CLASSES = 64
+# The notes on this many positions stay under 256 MiB.
+_MOST_SCANNED = 6 * 2**20
+
+# These were tuned on an H100.
+POSITIONS_TILE, POSITIONS_WARPS = 1024, 4
+COLUMNS_TILE, COLUMNS_WIDTH, COLUMNS_WARPS = 8, 1024, 4
+LABELS_TILE, LABELS_WARPS = 512, 4
+PROGRAMS_PER_PROCESSOR = 16
 
 Launch = Callable[[Tensor, Batch], None]
 
 
-class Tiling(NamedTuple):
-    """A program works on `tile` positions by `width` classes at a time."""
+class Bounds(NamedTuple):
+    """What a pass holds predictions and labels to."""
 
-    tile: int
-    width: int
-    warps: int
-
-    @property
-    def settings(self) -> dict[str, int]:
-        """The same, as a pass takes it."""
-        return {"TILE": self.tile, "WIDTH": self.width, "num_warps": self.warps}
+    lowest: float = faults.LOWEST
+    highest: float = faults.HIGHEST
+    slack: float = faults.SUM_SLACK
 
 
-def tilings(classes: int, along_classes: bool) -> tuple[Tiling, Tiling]:
-    """Return how to scan the positions and how to sum the classes, so that neighbouring threads read neighbours."""
-    padded = triton.next_power_of_2(classes)
-    if along_classes:
-        scan, total = min(padded, 4096), min(padded, 256)
-        return Tiling(max(1, 2048 // scan), scan, 4), Tiling(max(16, 1024 // total), total, 4)
-    return Tiling(256, min(padded, 4), 2), Tiling(512, min(padded, 4), 2)
+class Offsets(NamedTuple):
+    """Where a pass finds four kinds of fault, and then the sums, in the state."""
+
+    preds: int
+    target: int
+    sample_weight: int
+    nan: int
+    positions: int
+    counted: int  # the field `count`, whose name a tuple has taken
+    w: int
+    ww: int
+    rr: int
+    ry: int
+    yy: int
+    r: int
+    y: int
 
 
 def add_totals(statistic: AgreementStatistic, state: Tensor, batch: Batch) -> Tensor | None:
@@ -65,75 +74,85 @@ def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...], device: torch.
     walk = walk_of(forms)
     if walk is None or torch.version.hip or any(dtype not in _TYPES for _, _, dtype in forms):
         return None
-    programs = torch.cuda.get_device_properties(device).multi_processor_count * _PROGRAMS_PER_PROCESSOR
-    planner = _plan_classes if statistic.rules.task == "multiclass" else _plan_labels
-    return planner(statistic, forms, walk, programs)
+    programs = torch.cuda.get_device_properties(device).multi_processor_count * PROGRAMS_PER_PROCESSOR
+    if statistic.rules.task != "multiclass":
+        return _plan_labels(statistic, forms, walk, programs)
+    if walk.steps[0].of_class == 1 and statistic.classes >= _MANY_CLASSES:
+        return _plan_rows(statistic, forms, walk, programs)
+    return _plan_positions(statistic, forms, walk)
 
 
-def _plan_classes(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: Walk, programs: int) -> Launch | None:
-    positions, classes, rows = walk.outers * walk.inners, statistic.classes, forms[0][0][0]
-    if positions > _MOST_POSITIONS:
-        return None if positions // rows > _MOST_POSITIONS else functools.partial(_in_halves, statistic)
-    preds, target, weight = (*walk.steps, Steps(0, 0, 0))[:3]
-    scan, total = tilings(classes, preds.of_class == 1)
-    common = _common_settings(statistic, forms[0][2])
-    scanning = common | scan.settings | _checks(statistic) | {"SLACK": faults.SUM_SLACK}
-    product = tl.float64 if len(forms) > 2 else common["REAL"]  # weights may have any size
-    summing = common | total.settings | _offsets(statistic) | {"POOLED": statistic.options.pooled, "PRODUCT": product}
-    all_tiles, columns = walk.outers * triton.cdiv(walk.inners, total.tile), triton.cdiv(classes, total.width)
-    scan_positions = passes.scan_positions[(walk.outers * triton.cdiv(walk.inners, scan.tile),)]
-    sum_classes = passes.sum_classes[(columns, min(all_tiles, triton.cdiv(programs, columns)))]
-    steps = preds.outer, preds.inner, target.outer, target.inner, weight.outer, weight.inner, preds.of_class
+def _plan_positions(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: Walk) -> Launch:
+    settings = _settings(passes.sum_positions, statistic, forms, TILE=POSITIONS_TILE, num_warps=POSITIONS_WARPS)
+    sum_positions = passes.sum_positions[(walk.outers * triton.cdiv(walk.inners, POSITIONS_TILE),)]
+    steps = (*_position_steps(walk), walk.steps[0].of_class)
+    return lambda state, batch: sum_positions(
+        state, batch.preds, batch.target, batch.weight, walk.inners, *steps, **settings
+    )
+
+
+def _plan_rows(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: Walk, programs: int) -> Launch | None:
+    positions, padded = walk.outers * walk.inners, triton.next_power_of_2(statistic.classes)
+    if positions > _MOST_SCANNED:
+        return None
+    scanning = _settings(passes.scan_rows, statistic, forms, WIDTH=min(padded, 2048), num_warps=1 + (padded > 1024))
+    width = min(padded, COLUMNS_WIDTH)
+    warps = max(1, COLUMNS_WARPS * width // COLUMNS_WIDTH)
+    summing = _settings(passes.sum_columns, statistic, forms, TILE=COLUMNS_TILE, WIDTH=width, num_warps=warps)
+    columns, tiles = triton.cdiv(statistic.classes, width), walk.outers * triton.cdiv(walk.inners, COLUMNS_TILE)
+    # Each program ends with an atomic addition for each of its classes, which several tiles must pay for.
+    shares = min(triton.cdiv(tiles, 4), triton.cdiv(programs, columns))
+    scan_rows, sum_columns = passes.scan_rows[(positions,)], passes.sum_columns[(columns + 1, shares)]
+    steps = _position_steps(walk)
 
     def launch(state: Tensor, batch: Batch) -> None:
-        notes = state.new_empty(5 * positions)
-        scan_positions(
-            state, notes, batch.preds, batch.target, batch.weight, positions, walk.inners, *steps, **scanning
-        )
-        sum_classes(state, notes, batch.preds, positions, all_tiles, walk.inners, *steps[:2], steps[-1], **summing)
+        # The scan adds only faults, so a second pass that fails to compile leaves no row counted twice.
+        notes = state.new_empty(passes.NOTES.value * positions)
+        scan_rows(state, notes, batch.preds, batch.target, batch.weight, walk.inners, *steps, **scanning)
+        sum_columns(state, notes, batch.preds, walk.outers, walk.inners, *steps[:2], **summing)
 
     return launch
-
-
-def _in_halves(statistic: AgreementStatistic, state: Tensor, batch: Batch) -> None:
-    """Sum a batch of very many positions apart, and add it only when all of it has gone well."""
-    total, half = torch.zeros_like(state), batch.rows // 2
-    for part in (batch.narrow(0, 0, half), batch.narrow(0, half, batch.rows - half)):
-        add_totals(statistic, total, part)
-    state += total
 
 
 def _plan_labels(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: Walk, programs: int) -> Launch | None:
     if statistic.classes > _MOST_LABELS:
         return None
-    preds, target, weight = (*walk.steps, Steps(0, 0, 0))[:3]
     width = triton.next_power_of_2(statistic.classes)
-    tiling = Tiling(max(1, 512 // width), width, max(4, width // 128))
+    tile, warps = max(1, LABELS_TILE // width), max(LABELS_WARPS, width // 128)
     shared = len(forms) > 2 and forms[2][0][1] == 1 and statistic.rules.ignore_index is None
-    settings = _common_settings(statistic, forms[0][2]) | tiling.settings | _checks(statistic) | _offsets(statistic)
-    all_tiles = walk.outers * triton.cdiv(walk.inners, tiling.tile)
-    sum_labels = passes.sum_labels[(min(all_tiles, programs // 2),)]
-    steps = [step for tensor in (preds, target, weight) for step in (tensor.outer, tensor.inner)]
-    steps += [preds.of_class, target.of_class, weight.of_class]
-
-    def launch(state: Tensor, batch: Batch) -> None:
-        tensors = batch.preds, batch.target, batch.weight
-        sum_labels(state, *tensors, all_tiles, walk.inners, *steps, SHARED_WEIGHTS=shared, **settings)
-
-    return launch
+    settings = _settings(
+        passes.sum_labels, statistic, forms, TILE=tile, WIDTH=width, SHARED_WEIGHTS=shared, num_warps=warps
+    )
+    tiles = walk.outers * triton.cdiv(walk.inners, tile)
+    sum_labels = passes.sum_labels[(min(tiles, programs // 2),)]
+    steps = (*_position_steps(walk), *(steps.of_class for steps in _all_steps(walk)))
+    return lambda state, batch: sum_labels(
+        state, batch.preds, batch.target, batch.weight, tiles, walk.inners, *steps, **settings
+    )
 
 
-def _common_settings(statistic: AgreementStatistic, dtype: torch.dtype) -> dict[str, Any]:
-    logits = statistic.rules.from_logits
-    real = tl.float32 if logits and dtype != torch.float64 else tl.float64
-    return {"CLASSES": statistic.classes, "LOGITS": logits, "REAL": real}
+def _all_steps(walk: Walk) -> tuple[Steps, ...]:
+    return (*walk.steps, Steps(0, 0, 0))[:3]
 
 
-def _checks(statistic: AgreementStatistic) -> dict[str, Any]:
-    first = statistic.fields.spans["faults"].start
-    offsets = {setting: first + faults.NAMES.index(name) for setting, name in _FAULTS.items()}
-    return offsets | {"IGNORE": statistic.rules.ignored_code, "LOWEST": faults.LOWEST, "HIGHEST": faults.HIGHEST}
+def _position_steps(walk: Walk) -> tuple[int, ...]:
+    return tuple(step for steps in _all_steps(walk) for step in (steps.outer, steps.inner))
 
 
-def _offsets(statistic: AgreementStatistic) -> dict[str, Any]:
-    return {f"AT_{name.upper()}": statistic.fields.spans[name].start for name in _SUMS}
+def _settings(function: Any, statistic: AgreementStatistic, forms: tuple[Form, ...], **own: Any) -> dict[str, Any]:
+    """Return the constants that a pass is compiled for."""
+    rules, spans = statistic.rules, statistic.fields.spans
+    real = tl.float32 if rules.from_logits and forms[0][2] != torch.float64 else tl.float64
+    starts = {name: span.start for name, span in spans.items()} | {"counted": spans["count"].start}
+    starts |= {name: spans["faults"].start + index for index, name in enumerate(faults.NAMES)}
+    shared = {
+        "CLASSES": statistic.classes,
+        "PARTS": statistic.fields.width("w"),
+        "IGNORE": rules.ignored_code,
+        "LOGITS": rules.from_logits,
+        "REAL": real,
+        "PRODUCT": tl.float64 if len(forms) > 2 else real,  # weights may have any size
+        "BOUNDS": Bounds(),
+        "AT": Offsets._make(starts[name] for name in Offsets._fields),
+    }
+    return {name: value for name, value in shared.items() if name in function.arg_names} | own

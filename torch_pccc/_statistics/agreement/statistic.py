@@ -89,7 +89,7 @@ class AgreementStatistic(Statistic):
 
     def record(self, sums: Sums, values: dict[str, Any], kept_units: KeptUnits | None) -> Agreement:
         if self.rules.task == "multilabel" and self.options.average is None:
-            values["count"] = to_tensor(sums.count).long()
+            values["count"] = to_tensor(sums.count).to(values["pccc"].device, torch.int64)
         if self.rules.task == "binary":
             values |= {name: values[name].reshape(()) for name in ("prediction_mean", "label_mean")}
         return Agreement(**values, _kept_units=kept_units)
