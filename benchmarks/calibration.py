@@ -12,7 +12,7 @@ from timing import epoch, one_read, race
 from torch_pccc import CalibrationError, functional
 
 
-def calibration(device, rng):
+def _epochs(device, rng, checks):
     sizes = (1, 1, 2, rng.randint(3, 9), rng.randint(10, 40), rng.randint(41, 200), rng.randint(201, 999), 1000)
     for classes in sizes:
         for logits in (False, True):
@@ -20,9 +20,18 @@ def calibration(device, rng):
             shape = (rows,) if classes == 1 else (rows, classes)
             batches = data.batches(task, shape, device, logits=logits)
             ours = epoch(CalibrationError(task, classes, from_logits=logits).to(device), batches)
-            peer = epoch(peers.calibration_error(classes).to(device), batches)
+            peer = epoch(peers.calibration_error(classes, checks).to(device), batches)
             case = f"{describe(shape, len(batches))} {'logits' if logits else 'probabilities'}"
             yield race(case, ours, {"TorchMetrics": peer}, one_read(batches), rounds=3)
+
+
+def calibration(device, rng):
+    yield from _epochs(device, rng, checks=True)
+
+
+def calibration_unchecked(device, rng):
+    """The peer has `validate_args=False`, while our checks stay on."""
+    yield from _epochs(device, rng, checks=False)
 
 
 def isotonic(device, rng):

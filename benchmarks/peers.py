@@ -25,11 +25,11 @@ def brier(classes):
     return _uncertainty_brier()(classes)
 
 
-def calibration_error(classes):
-    """TorchMetrics' own, with its checks off."""
+def calibration_error(classes, checks=True):
+    """TorchMetrics' own."""
     if classes == 1:
-        return BinaryCalibrationError(validate_args=False)
-    return MulticlassCalibrationError(classes, validate_args=False)
+        return BinaryCalibrationError(validate_args=checks)
+    return MulticlassCalibrationError(classes, validate_args=checks)
 
 
 class Adapted:

@@ -50,6 +50,7 @@ SUITES = {
         Suite(intervals.kept_units, 20),
         Suite(intervals.clusters, 0.33),
         Suite(calibration.calibration, 3, 5),
+        Suite(calibration.calibration_unchecked),
         Suite(calibration.isotonic, 2),
         Suite(ranking.ranking, 5),
         Suite(ranking.ranking_more),

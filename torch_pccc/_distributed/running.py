@@ -46,6 +46,18 @@ def admit(batch: Batch, reader: Reader) -> Admitted:
     return Admitted(batch, doubts, surplus)
 
 
+def pass_whole(reader: Reader) -> bool:
+    """Return whether an update can be added as it is, and if so note it."""
+    if len(every := loops[:]) != 1:
+        return not every
+    (loop,) = every
+    layout = loop.evidence.layout
+    if layout.repeats or not layout.located or layout.surplus or reader.needs_units:
+        return False
+    loop.was_used = True
+    return True
+
+
 def note_use() -> None:
     """Note an update by a metric that counts every row given."""
     for loop in _concerned():

@@ -81,6 +81,10 @@ class StatisticAccumulator(Additive[Any]):
     def for_headline(self) -> "StatisticAccumulator":
         return self if self.spread is None else StatisticAccumulator(self.statistic)
 
+    @property
+    def has_kernel(self) -> bool:
+        return self.spread is None and add_totals.was_replaced
+
     def add(self, state: Tensor, batch: Batch) -> Tensor:
         if self.spread is None:
             return add_totals(self.statistic, state, batch) if batch.size else state
@@ -111,6 +115,11 @@ class StatisticAccumulator(Additive[Any]):
         reading = None if self.spread is None else self.spread.read(self.fields.view(state), self.delta.gradient(state))
         return self._values(self.statistic.fields.view(for_formulas(state)), reading)
 
+    def checked_headline(self, state: Tensor) -> tuple[dict[str, Tensor], int]:
+        totals = state[: self.statistic.fields.size].cpu()
+        count = self._checked_count(self.statistic.fields.view(for_formulas(totals)))
+        return headline_of(self.statistic, totals), count
+
     def summary(self, state: Tensor) -> Any:
         if self.spread is None:
             return self.record(state)
@@ -131,12 +140,7 @@ class StatisticAccumulator(Additive[Any]):
             # The faults must be read back anyway, and the formula would be hundreds of launches.
             state, reading = state[: self.statistic.fields.size].cpu(), reading and reading.cpu()
         sums = self.statistic.fields.view(for_formulas(state))
-        count = sums.positions
-        if readable:
-            faults.report(sums.faults, self.rules, preds_name=preds_name)
-            count = int(count.item())
-            if count and "ww" in vars(sums):
-                faults.check_weight_scale(sums.ww.max().item())
+        count = self._checked_count(sums, preds_name) if readable else sums.positions
         values = self._values(sums, reading)
         values = values if state.device == device else _moved_together(values, device)
         kept_units = None
@@ -172,6 +176,13 @@ class StatisticAccumulator(Additive[Any]):
         (first, first_moves), (second, second_moves) = self.judged(a, "preds_a"), self.judged(b, "preds_b")
         values = {name: getattr(first, name) - getattr(second, name) for name in self.statistic.estimates}
         return differences(values, first_moves.minus(second_moves), self.confidence)
+
+    def _checked_count(self, sums: Sums, preds_name: str = "preds") -> int:
+        faults.report(sums.faults, self.rules, preds_name=preds_name)
+        count = int(sums.positions.item())
+        if count and "ww" in vars(sums):
+            faults.check_weight_scale(sums.ww.max().item())
+        return count
 
     def _values(self, sums: Sums, reading: Reading | None) -> dict[str, Tensor]:
         with np.errstate(all="ignore"):

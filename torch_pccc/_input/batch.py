@@ -1,7 +1,7 @@
 """A batch: a user's input as views with rows on axis 0, classes on axis 1 and positions on the rest."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,15 +82,6 @@ class Batch(NamedTuple):
             return tensor.movedim(-1, 1) if tensor.shape[1] > 1 else tensor.reshape(preds[:, :1].shape)
 
         return self.map(follow)
-
-
-def concatenate(batches: Sequence[Batch]) -> Batch:
-    """Join batches that differ only in their number of rows."""
-    if len(batches) == 1:
-        return batches[0]
-    _, *columns = zip(*batches, strict=True)
-    joined: list[Any] = [None if tensors[0] is None else torch.cat(tensors) for tensors in columns]
-    return Batch(batches[0].coding, *joined)
 
 
 def read_batch(

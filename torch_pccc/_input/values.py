@@ -20,9 +20,9 @@ class Screened(NamedTuple):
     """A block with its labels and weights checked. Entries that do not count hold harmless values."""
 
     preds: Tensor  # a value for each class, not yet activated or checked
-    target: Tensor  # int64 class indices within range if the block has indices, and otherwise float64
+    target: Tensor  # int64 class indices within range if the block has indices, and otherwise reals
     kept: Tensor | None  # None if every entry counts
-    weight: Tensor | None  # float64, and 0 where an entry does not count; None if every entry counts once
+    weight: Tensor | None  # 0 where an entry does not count; None if every entry counts once
     unit_weights: bool  # whether every weight is 0 or 1
     marks: Marks
 
@@ -47,11 +47,11 @@ def values_of(block: Batch, rules: Rules) -> Values:
     return Values(p, y, counted if weight is None else weight, counted, marks)
 
 
-def screen(block: Batch, rules: Rules) -> Screened:
-    """Leave out what is ignored or has no weight, and mark wrong labels and weights."""
+def screen(block: Batch, rules: Rules, dtype: torch.dtype = torch.float64) -> Screened:
+    """Leave out what is ignored or has no weight, and mark wrong labels and weights. Those come back as `dtype`."""
     coding, multiclass = block.coding, rules.task == "multiclass"
     target = block.target.double() if block.target.is_floating_point() else block.target.long()
-    kept, weight, marks = _weighed(block, target, rules)
+    kept, weight, marks = _weighed(block, target, rules, dtype)
     preds = block.preds
     if kept is not None:
         # These entries may hold NaN, so multiplying by 0 would not do. The fillers pass every check.
@@ -65,7 +65,7 @@ def screen(block: Batch, rules: Rules) -> Screened:
         if target.is_floating_point() and not block.preds.is_floating_point() and not rules.any_scores:
             fractional = (block.target > 0) & (block.target < 1)
             marks["swapped"] = fractional if kept is None else fractional & kept
-        target = target.double()
+        target = target.to(dtype)
         wrong = _improbable(target, multiclass, nan_too=True)
     if wrong is not None:
         marks["target"] = wrong
@@ -132,13 +132,15 @@ def _comparable(preds: Tensor) -> Tensor:
     return preds.long()
 
 
-def _weighed(block: Batch, target: Tensor, rules: Rules) -> tuple[Tensor | None, Tensor | None, Marks]:
+def _weighed(
+    block: Batch, target: Tensor, rules: Rules, dtype: torch.dtype
+) -> tuple[Tensor | None, Tensor | None, Marks]:
     """Return which entries count, their weights, and the marks of weights that are not allowed."""
     kept = None if rules.ignored_code is None else target != rules.ignored_code
     if kept is not None and rules.task == "multiclass" and not block.coding.target_is_indices:
         kept = kept.any(1, keepdim=True)
     if block.weight is None:
-        return kept, None if kept is None else kept.double(), {}
+        return kept, None if kept is None else kept.to(dtype), {}
     weight = block.weight.double()
     if kept is not None:
         weight = torch.where(kept, weight, 0)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_pccc._inference import accumulator
 from torch_pccc._input.batch import Batch
+from torch_pccc._input.rules import Rules
 from torch_pccc._input.tracing import is_real_memory, needs_gradient, only_operations_count
 from torch_pccc._state.shortcut import Replaceable
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
@@ -83,11 +84,16 @@ def _is_plain_agreement(statistic: Any) -> bool:
     return type(statistic) is AgreementStatistic and statistic.options.costs is None
 
 
+def _has_plain_coding(batch: Batch, rules: Rules) -> bool:
+    """Whether there is a real prediction for each class, and class indices exactly if the task is multiclass."""
+    coding, multiclass = batch.coding, rules.task == "multiclass"
+    return (
+        batch.preds.is_floating_point() and not coding.preds_are_two_columns and coding.target_is_indices == multiclass
+    )
+
+
 def _totals(statistic: Any, state: Tensor, batch: Batch) -> Demand:
-    coding = batch.coding
-    if not _is_plain_agreement(statistic) or coding.preds_are_indices or coding.preds_are_two_columns:
-        return None
-    if not batch.preds.is_floating_point() or coding.target_is_indices != (statistic.rules.task == "multiclass"):
+    if not (_is_plain_agreement(statistic) and _has_plain_coding(batch, statistic.rules)):
         return None
     return (state, batch.preds, batch.target, batch.weight), batch.preds.numel()
 
@@ -114,14 +120,17 @@ def _pairing(mass: Any) -> Demand:
     return ((), mass.size * _WORK_OF_A_SORTED_ROW) if isinstance(mass, np.ndarray) and mass.ndim == 2 else None
 
 
-def _binning(bins: Tensor, cells: Tensor, p: Tensor, y: Tensor, w: Tensor | None) -> Demand:
-    return (bins, p, y, w), p.numel() * 4 * _WORK_OF_A_SORTED_ROW
+def _calibrating(state_kind: Any, state: Tensor, batch: Batch) -> Demand:
+    if state_kind.options.problems > 1 or not _has_plain_coding(batch, state_kind.rules):
+        return None
+    work = batch.size + batch.target.numel() * 4 * _WORK_OF_A_SORTED_ROW
+    return (state, batch.preds, batch.target, batch.weight), work
 
 
+_offer(calibration.add_batch, _calibrating, cpu="cpu.calibration")
 _offer(accumulator.add_totals, _totals, cpu="cpu.agreement", cuda="cuda.agreement")
 _offer(accumulator.headline_of, _headline, cuda="cuda.replay")
 _offer(rows.mark, _marking, cpu="cpu.ranking")
 _offer(table.tabulate, _tabulating, cpu="cpu.ranking")
 _offer(table.merged, _merging, cpu="cpu.ranking")
 _offer(formulas.count_pairs, _pairing, cpu="cpu.ranking")
-_offer(calibration.add_forecasts, _binning, cpu="cpu.calibration")

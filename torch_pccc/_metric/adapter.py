@@ -37,7 +37,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
     __jit_ignored_attributes__: ClassVar = ["device", "_meter", "_scalars", "_unsynced", "_shared", "_arguments"]
     __jit_unused_properties__: ClassVar = [
         *Metric.__jit_unused_properties__,
-        *("_update_count", "update_count", "update_called", "_forward_cache", "device"),
+        *("_update_count", "update_count", "update_called", "_forward_cache", "device", "_syncs"),
     ]
     _field: str  # of the record, for `compute`
     if TYPE_CHECKING:  # on Python 3.10, TorchScript takes `Any` for `Final`
@@ -80,7 +80,8 @@ class StreamingMetric(BareMetric, Generic[Record]):
             sample_weight: One weight per row, or per position. A weight of 0 removes it.
             cluster: With `keep_units`, the integer id of each row's independent unit, such as its patient.
         """
-        self._require_unsynced()
+        if self._is_synced:
+            self._require_unsynced()
         self._meter.update((preds, target, sample_weight, cluster))
 
     @torch.jit.unused
@@ -115,22 +116,24 @@ class StreamingMetric(BareMetric, Generic[Record]):
             ValueError: If any rank was given wrong values since the last `reset`.
         """
         meter = self._meter
-        syncs = self.sync_on_compute and not self._is_synced and self.distributed_available_fn()
         with meter.lock:
-            # Nothing is cached across ranks: an idle rank cannot know that another has new rows, and would not wait.
-            if not syncs and meter.record is not None and self.compute_with_cache and progress.part is None:
-                meter.note_reading()
+            if self._has_cached_record():
                 return meter.record  # type: ignore[no-any-return]
-            record: Any = meter.accumulator.summary(meter.rows_to_report(self._channel() if syncs else None))
-            meter.record = None if syncs or traced() else record
-        count = torch.as_tensor(record.count, device=_CPU) if not meter.updates and not traced() else None
-        if count is not None and has_values(count) and not count.any():
-            warnings.warn(f"`compute` was called on {self!r} before `update`.", stacklevel=3)
+            record: Any = meter.accumulator.summary(self._rows_to_report())
+            meter.record = None if self._syncs or traced() else record
+        self._warn_if_empty(record.count)
         return record  # type: ignore[no-any-return]
 
+    @uncompiled
     def compute(self) -> Tensor:
         """Return the value over all rows on all ranks, in float64. Every rank must call this."""
-        return self._picked(self.summary(), Logged(self._field))
+        meter = self._meter
+        with meter.lock:
+            if self._has_cached_record() or traced() or self.device.type == "meta":
+                return self._picked(self.summary(), Logged(self._field))
+            values, count = meter.accumulator.checked_headline(self._rows_to_report())
+        self._warn_if_empty(count)
+        return values[self._field].to(self.device, copy=True)
 
     def scalars(self, prefix: str = "") -> dict[str, Metric]:
         """Return metrics for `self.log_dict`. They share this metric's one update and one sync."""
@@ -156,7 +159,27 @@ class StreamingMetric(BareMetric, Generic[Record]):
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).get("_arguments", {}).items())
         return f"{type(self).__name__}({arguments[:300]})"
 
+    def _has_cached_record(self) -> bool:
+        # Nothing is cached across ranks: an idle rank cannot know that another has new rows, and would not wait.
+        if self._meter.record is None or not self.compute_with_cache or self._syncs or progress.part is not None:
+            return False
+        self._meter.note_reading()
+        return True
+
+    def _rows_to_report(self) -> Any:
+        return self._meter.rows_to_report(self._channel() if self._syncs else None)
+
+    def _warn_if_empty(self, count: Any) -> None:
+        if not self._meter.updates and not traced():
+            count = torch.as_tensor(count, device=None if isinstance(count, Tensor) else _CPU)
+            if has_values(count) and not count.any():
+                warnings.warn(f"`compute` was called on {self!r} before `update`.", stacklevel=4)
+
     # Ranks.
+
+    @property
+    def _syncs(self) -> bool:
+        return bool(self.sync_on_compute and not self._is_synced and self.distributed_available_fn())
 
     def sync(
         self,

@@ -12,8 +12,10 @@ from torch_pccc._distributed.loop import Reader, next_serial
 from torch_pccc._input import tracing
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.batch import Batch, read_batch
+from torch_pccc._input.familiar import Familiar, form_of
+from torch_pccc._input.shapes import Arrangement
 from torch_pccc._metric import gradient
-from torch_pccc._metric.life import Life, progress
+from torch_pccc._metric.life import Life, Part, progress
 from torch_pccc._metric.stream import StepValues, Stream
 from torch_pccc._state.accumulator import Accumulator, Record
 
@@ -36,6 +38,8 @@ class Meter(Generic[Record]):
     def _begin(self, life: Life, device: torch.device) -> None:
         self.stream, self.life, self.updates = Stream(self.accumulator, device, self.group), life, 0
         self.step_values = StepValues({})
+        self._familiar: Familiar | None = None
+        self._familiar_in: tuple[Any, Part | None] = None, None  # the stream and the part of a run that it holds for
         self.record: Any = None  # of the rows as they are now, if it has been worked out
         self.leader: Meter[Any] | None = None  # the member of a collection whose rows these are a copy of
 
@@ -57,8 +61,9 @@ class Meter(Generic[Record]):
             self._update_from_inside_a_transform(inputs)
             return
         with self.lock:
-            batch, _ = self._admitted(inputs)
-            if batch is not None:
+            if (familiar := self._recognised(inputs)) is not None:
+                self.stream.add_familiar(familiar, *inputs[:3])  # type: ignore[arg-type]
+            elif (batch := self._admitted(inputs)[0]) is not None:
                 self.stream.add(batch.detached())
 
     def step(self, inputs: Inputs, field: str, differentiable: bool, channel: Channel | None) -> Tensor:
@@ -70,7 +75,8 @@ class Meter(Generic[Record]):
                 tracing.require_values(batch.preds, "This metric")
             return self._by_definition(batch, field)
         with self.lock:
-            batch, doubts = self._admitted(inputs)
+            familiar = self._recognised(inputs)
+            batch, doubts = self._admitted(inputs) if familiar is None else (familiar.batch(*inputs[:3]), {})  # type: ignore[arg-type]
             self.was_called_in = progress.open_evaluation
             values = self._step_values(batch, doubts, channel)
             self.step_values = values
@@ -110,6 +116,20 @@ class Meter(Generic[Record]):
             del loaded[identity]
             self.record = None
 
+    def _recognised(self, inputs: Inputs) -> Familiar | None:
+        """Count an update and return how to view it, if `_admitted` would do nothing but what it did for the last."""
+        familiar, stream = self._familiar, self.stream
+        preds, target, weight, cluster = inputs
+        if familiar is None or cluster is not None or form_of(preds, target, weight) != familiar.form:
+            return None
+        if self._familiar_in != (stream, progress.part) or self.life.spent or familiar.device != stream.device:
+            return None
+        if not (stream.is_settled and running.pass_whole(self.reader)):
+            return None
+        self.updates += 1
+        self.record = None
+        return familiar
+
     def _admitted(self, inputs: Inputs) -> tuple[Batch | None, dict[str, Tensor | bool]]:
         """Check an input, and return the rows that count. There are none yet if its class axis is in doubt."""
         accumulator = self.accumulator
@@ -142,7 +162,16 @@ class Meter(Generic[Record]):
             stream.add_doubts(doubts)
         if arrangement.shown_axis is not None:
             stream.settle_class_axis(arrangement.shown_axis)
+        if running.pass_whole(self.reader):
+            self._get_familiar(inputs, batch, arrangement)
         return stream.decided(batch) if arrangement.ambiguous else batch, doubts
+
+    def _get_familiar(self, inputs: Inputs, batch: Batch, arrangement: Arrangement) -> None:
+        if inputs[3] is None and self.accumulator.rules.labels is None:
+            self._familiar, self._familiar_in = (
+                Familiar.of(inputs[:3], batch, arrangement),
+                (self.stream, progress.part),
+            )
 
     def _step_values(
         self, batch: Batch | None, doubts: dict[str, Tensor | bool], channel: Channel | None

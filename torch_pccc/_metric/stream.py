@@ -12,10 +12,11 @@ from torch_pccc._distributed.collectives import Channel, place
 from torch_pccc._distributed.replicas import Sample
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
+from torch_pccc._input.familiar import Familiar
 from torch_pccc._input.misreading import Suspicion
 from torch_pccc._state import saved
 from torch_pccc._state.accumulator import Accumulator, Additive, Record
-from torch_pccc._state.backlog import Backlog
+from torch_pccc._state.backlog import Backlog, is_small
 
 
 class StepValues:
@@ -47,6 +48,7 @@ class Stream(Generic[Record]):
         self._suspicion = Suspicion(accumulator.rules)
         self._sample = Sample()
         self._rows = 0  # that were given ids
+        self._elements = 0
         self._class_axis: int | None = None
         # While every batch has fitted two class axes, the rows under each reading.
         self._undecided: dict[int, Any] = {}
@@ -56,17 +58,32 @@ class Stream(Generic[Record]):
     def add(self, batch: Batch) -> None:
         """Add a batch with no graph behind it."""
         batch = self._received(batch)
-        if self._backlog.takes(batch):
+        if is_small(batch.size, batch.preds.is_cpu, self.accumulator.has_kernel):
             self._let_wait(batch)
         else:
             self._state = self.accumulator.add(self._own_state(), batch)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a batch on the stream's device needs only adding, with nothing to learn from it or attach to it."""
+        return self._suspicion.cleared and self._sample.full and not self.accumulator.needs_row_ids
+
+    def add_familiar(self, familiar: Familiar, preds: Tensor, target: Tensor, weight: Tensor | None) -> None:
+        """Add an input of a form that a settled stream has just been given."""
+        self._count(familiar.size)
+        if is_small(familiar.size, familiar.is_cpu, self.accumulator.has_kernel):
+            self._backlog.put_familiar(familiar, preds, target, weight)
+            if self._backlog.full:
+                self._flush()
+        else:
+            self._state = self.accumulator.add(self._own_state(), familiar.batch(preds, target, weight))
 
     def step(self, batch: Batch) -> StepValues:
         """Add a batch, and return its own values."""
         batch, accumulator = self._received(batch), self.accumulator
         quick = accumulator.for_headline
         state_dwarfs_it = isinstance(accumulator, Additive) and batch.size < accumulator.fields.size
-        if quick is not accumulator and (self._backlog.takes(batch) or state_dwarfs_it):
+        if quick is not accumulator and (is_small(batch.size, batch.preds.is_cpu) or state_dwarfs_it):
             headline = quick.headline(quick.of(batch))
             kept = self._let_wait(batch)
             return StepValues(headline, lambda: accumulator.details(accumulator.of(kept)))
@@ -188,6 +205,7 @@ class Stream(Generic[Record]):
         return twin
 
     def _received(self, batch: Batch, knows_class_axis: bool = True) -> Batch:
+        self._count(batch.size)
         if batch.preds.device != self.device:
             self.move(batch.preds.device)
         if knows_class_axis and not self._suspicion.cleared:
@@ -197,6 +215,10 @@ class Stream(Generic[Record]):
             self._rank, self._ranks = place(self._group)
             self._sample = self._sample.extended(batch) if self._ranks > 1 else Sample(full=True)
         return self._with_ids(batch) if self.accumulator.needs_row_ids else batch
+
+    def _count(self, elements: int) -> None:
+        self.accumulator.check_total(self._elements + elements)  # now, and not when the backlog is summed
+        self._elements += elements
 
     def _with_ids(self, batch: Batch) -> Batch:
         """Know each row that has no cluster by its place in the epoch, counting as a sampler deals rows to ranks."""

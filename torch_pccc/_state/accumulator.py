@@ -88,8 +88,21 @@ class Accumulator(ABC, Generic[State, Record]):
         """The cheapest accumulator with the same headline."""
         return self
 
+    @property
+    def has_kernel(self) -> bool:
+        """Whether a kernel has taken over `add`, so that a call costs little."""
+        return False
+
+    def checked_headline(self, state: State) -> tuple[dict[str, Tensor], int]:
+        """Raise as `summary` does, and return the headline and the count, if that is quicker than a whole record."""
+        record: Any = self.summary(state)
+        return vars(record), record.count
+
     def check(self, batch: Batch) -> None:
         """Refuse, from its shapes alone, a batch that this state cannot take."""
+
+    def check_total(self, elements: int) -> None:
+        """Refuse to hold this many predictions, if the state keeps them all."""
 
     def of(self, batch: Batch) -> State:
         """Return the state of one batch."""

@@ -42,4 +42,7 @@ class Fields:
 
     def pack(self, pieces: Mapping[str, Tensor]) -> Tensor:
         """Return a tensor for each field as the flat vector."""
-        return torch.cat([pieces[name].reshape(self.width(name)) for name in self.shapes])
+        flat = torch.cat([pieces[name].reshape(-1) for name in self.shapes])
+        if len(flat) != self.size:
+            raise ValueError(f"Expected {self.size:,} numbers in the fields {list(self.shapes)}, got {len(flat):,}.")
+        return flat

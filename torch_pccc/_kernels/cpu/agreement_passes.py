@@ -7,60 +7,22 @@ Each pass adds the tiles `first` to `last` of a job to `out`, a vector of the st
 in the dtype of `like`.
 """
 
-from typing import Any
-
 import numba
 import numpy as np
 
 from torch_pccc._kernels.cpu.compiler import helper, wide_vectors
 from torch_pccc._kernels.cpu.memory import FLOAT32, FLOAT64, Array, aligned_zeros, pointer, read
+from torch_pccc._kernels.cpu.tiles import (
+    LANES,
+    Job,
+    in_whole_vectors,
+    read_along_classes,
+    read_along_positions,
+    source_of,
+    tile_of,
+    weigh,
+)
 from torch_pccc._kernels.cpu.vector_math import exp, largest
-
-Job = Any  # a record of `agreement_team.JOB`
-Source = tuple[int, int, int, int, int]  # kind, address, and the steps of the outer, class and inner axes
-
-LANES = 32
-
-
-@helper
-def in_whole_vectors(length: int) -> int:
-    """Round up to whole vectors."""
-    return -(-length // LANES) * LANES
-
-
-@helper
-def _source(fields: Array) -> Source:
-    return fields[0], fields[1], fields[2], fields[3], fields[4]
-
-
-@helper
-def _tile(job: Job, index: int) -> tuple[int, int, int]:
-    """Return a tile's outer position, its first inner position and its length."""
-    per_outer = -(-job.inners // job.width)
-    inner = index % per_outer * job.width
-    return index // per_outer, inner, min(job.width, job.inners - inner)
-
-
-@helper
-def _line(source: Source, outer: int, column: int, inner: int, out: Array, length: int) -> None:
-    kind, address, outer_step, class_step, inner_step = source
-    read(kind, address, outer * outer_step + column * class_step + inner * inner_step, inner_step, out, length)
-
-
-@helper
-def _weigh(y: Array, w: Array, n: int, weighted: bool, ignore: float) -> tuple[bool, float, float, float]:
-    """Put 0 in both lines where an entry does not count. Return whether the weights are fine, count, Σw and Σw²."""
-    wide_vectors()
-    fine, count, total, squares = True, 0.0, 0.0, 0.0
-    for i in range(n):
-        value = 0.0 if y[i] == ignore else (w[i] if weighted else 1.0)
-        fine &= (value >= 0) & (value < np.inf)
-        w[i] = value
-        y[i] = y[i] if value > 0 else 0.0
-        count += 1.0 if value > 0 else 0.0
-        total += value
-        squares += value * value
-    return fine, count, total, squares
 
 
 @helper
@@ -72,7 +34,7 @@ def _along_classes(
     `row` and `r` are padded to whole vectors, with entries of probability 0.
     """
     wide_vectors()
-    kind, address, outer_step, class_step, inner_step = _source(job.preds)
+    kind, address, outer_step, class_step, inner_step = source_of(job.preds)
     classes, logits, lowest, highest = job.classes, job.logits, job.lowest, job.highest
     in_place = kind == (FLOAT32 if row.itemsize == 4 else FLOAT64) and len(rr) == 1 and classes >= 256
     fine, pooled = True, 0.0
@@ -130,12 +92,12 @@ def _along_positions(
 ) -> bool:  # fmt: skip
     """Do as `_along_classes`, a class at a time: for images, and for too few classes to fill a vector."""
     wide_vectors()
-    preds, classes, lowest, highest, slack = _source(job.preds), job.classes, job.lowest, job.highest, job.slack
+    preds, classes, lowest, highest, slack = source_of(job.preds), job.classes, job.lowest, job.highest, job.slack
     fine, top = True, tile[classes]
     for i in range(n):
         top[i], total[i], scale[i] = -np.inf, 0.0, 1.0
     for k in range(classes):
-        _line(preds, outer, k, inner, tile[k], n)
+        read_along_positions(preds, outer, k, inner, tile[k], n)
     if job.logits:
         for k in range(classes):
             for i in range(n):
@@ -171,7 +133,7 @@ def _along_positions(
 def class_sums(job: Job, first: int, last: int, out: Array, like: Array) -> bool:
     """Sum multiclass input with class indices."""
     wide_vectors()
-    target, weight, classes, parts = _source(job.target), _source(job.weight), job.classes, job.parts
+    target, weight, classes, parts = source_of(job.target), source_of(job.weight), job.classes, job.parts
     lowest, highest, width = job.lowest, job.highest, in_whole_vectors(job.width)
     # A row is padded to whole vectors, so it reaches past the end of `r`. It only ever adds 0 there.
     r, y_sum, rr = out[job.at_r :], out[job.at_y :], out[job.at_rr : job.at_rr + parts]
@@ -182,11 +144,11 @@ def class_sums(job: Job, first: int, last: int, out: Array, like: Array) -> bool
     tile = aligned_zeros(height * length, like).reshape(height, length)
     count = weights = squared_weights = 0.0
     for index in range(first, last):
-        outer, inner, n = _tile(job, index)
-        _line(target, outer, 0, inner, y, n)
+        outer, inner, n = tile_of(job, index)
+        read_along_positions(target, outer, 0, inner, y, n)
         if weight[1]:
-            _line(weight, outer, 0, inner, w, n)
-        fine, counted, weighed, squared = _weigh(y, w, n, weight[1] != 0, job.ignore)
+            read_along_positions(weight, outer, 0, inner, w, n)
+        fine, counted, weighed, squared = weigh(y, w, n, weight[1] != 0, job.ignore)
         for i in range(n):
             fine &= (y[i] >= 0) & (y[i] < classes) & (y[i] == np.floor(y[i]))
         if not fine:
@@ -252,7 +214,7 @@ def _terms(
 
 @helper
 def _offsets(job: Job) -> tuple[int, ...]:
-    """Return where the sums go: those of `_weigh`, and then those of `_terms`."""
+    """Return where the sums go: those of `weigh`, and then those of `_terms`."""
     return job.at_count, job.at_w, job.at_ww, job.at_rr, job.at_ry, job.at_yy, job.at_r, job.at_y
 
 
@@ -260,21 +222,21 @@ def _offsets(job: Job) -> tuple[int, ...]:
 def label_sums(job: Job, first: int, last: int, out: Array, like: Array) -> bool:
     """Sum binary and multilabel input, a label at a time."""
     wide_vectors()
-    preds, target, weight = _source(job.preds), _source(job.target), _source(job.weight)
+    preds, target, weight = source_of(job.preds), source_of(job.target), source_of(job.weight)
     classes, lowest, highest, width = job.classes, job.lowest, job.highest, in_whole_vectors(job.width)
     offsets, lines = _offsets(job), aligned_zeros(3 * width, out).reshape(3, width)
     x, y, w, seen = aligned_zeros(width, like), lines[0], lines[1], lines[2]
     masked = weight[1] != 0 or not np.isnan(job.ignore)
     for index in range(first, last):
-        outer, inner, n = _tile(job, index)
+        outer, inner, n = tile_of(job, index)
         fine, count, total, squares = True, float(n), float(n), float(n)
         for k in range(classes):
-            _line(target, outer, k, inner, y, n)
+            read_along_positions(target, outer, k, inner, y, n)
             if weight[1]:
-                _line(weight, outer, k, inner, w, n)
+                read_along_positions(weight, outer, k, inner, w, n)
             if masked:
-                fine, count, total, squares = _weigh(y, w, n, weight[1] != 0, job.ignore)
-            _line(preds, outer, k, inner, x, n)
+                fine, count, total, squares = weigh(y, w, n, weight[1] != 0, job.ignore)
+            read_along_positions(preds, outer, k, inner, x, n)
             if job.logits:
                 _sigmoid(x, n)
             rr = ry = yy = r_sum = y_sum = 0.0
@@ -297,16 +259,10 @@ def label_sums(job: Job, first: int, last: int, out: Array, like: Array) -> bool
 
 
 @helper
-def _across(source: Source, outer: int, inner: int, out: Array, classes: int) -> None:
-    kind, address, outer_step, class_step, inner_step = source
-    read(kind, address, outer * outer_step + inner * inner_step, class_step, out, classes)
-
-
-@helper
 def label_row_sums(job: Job, first: int, last: int, out: Array, like: Array) -> bool:
     """Sum multilabel input whose labels are adjacent in memory, a position at a time."""
     wide_vectors()
-    preds, target, weight = _source(job.preds), _source(job.target), _source(job.weight)
+    preds, target, weight = source_of(job.preds), source_of(job.target), source_of(job.weight)
     classes, lowest, highest, width = job.classes, job.lowest, job.highest, in_whole_vectors(job.classes)
     # Lines are padded with entries of weight 0. A spare vector each keeps them off the same cache sets.
     lines = aligned_zeros(10 * (width + 8), out).reshape(10, width + 8)
@@ -314,21 +270,21 @@ def label_row_sums(job: Job, first: int, last: int, out: Array, like: Array) -> 
     masked, fine, positions = weight[1] != 0 or not np.isnan(job.ignore), True, 0
     w[:classes] = 1
     for index in range(first, last):
-        outer, inner, n = _tile(job, index)
+        outer, inner, n = tile_of(job, index)
         for position in range(inner, inner + n):
-            _across(target, outer, position, y, classes)
+            read_along_classes(target, outer, position, y, classes)
             if weight[1]:
-                _across(weight, outer, position, w, classes)
+                read_along_classes(weight, outer, position, w, classes)
             count = 1.0
             if masked:
-                within, count, _, _ = _weigh(y, w, classes, weight[1] != 0, job.ignore)
+                within, count, _, _ = weigh(y, w, classes, weight[1] != 0, job.ignore)
                 fine &= within
                 for k in range(width):
                     lines[0, k] += w[k] > 0
                     lines[1, k] += w[k]
                     lines[2, k] += w[k] * w[k]
             positions += count > 0
-            _across(preds, outer, position, x, classes)
+            read_along_classes(preds, outer, position, x, classes)
             if job.logits:
                 _sigmoid(x, width)
             for k in range(width):

@@ -1,4 +1,4 @@
-"""An exponential and a maximum that LLVM can vectorise, which it cannot do with the usual ones."""
+"""An exponential, a logarithm and a maximum that LLVM can vectorise, which it cannot do with the usual ones."""
 
 import math
 from typing import Any
@@ -58,3 +58,25 @@ def largest(values: Array) -> Any:
     for i in range(len(values)):
         top = max(top, _flip(values[i]))
     return _flip(top)
+
+
+@intrinsic
+def log(_: Any, value: Any) -> Any:
+    """ln x for a float64 x >= 0, to about 1e-16: n·ln 2 plus a series for a mantissa between √½ and √2."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, real, word = args[0], ir.DoubleType(), ir.IntType(64)
+        fma = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
+        # Scaling first gives subnormal numbers an exponent too.
+        bits = builder.bitcast(builder.fmul(x, real(2.0**54)), word)
+        exponent = builder.ashr(builder.sub(bits, word(0x3FE6A09E667F3BCD)), word(52))
+        mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, word(52))), real)
+        n = builder.sitofp(builder.trunc(builder.sub(exponent, word(54)), ir.IntType(32)), real)
+        s = builder.fdiv(builder.fsub(mantissa, real(1)), builder.fadd(mantissa, real(1)))
+        square, series = builder.fmul(s, s), real(2 / 21)
+        for power in range(19, 0, -2):
+            series = builder.call(fma, [series, square, real(2 / power)])
+        found = builder.call(fma, [n, real(math.log(2)), builder.fmul(series, s)])
+        return builder.select(builder.fcmp_ordered("==", x, real(0)), real(-math.inf), found)
+
+    return types.float64(types.float64), emit

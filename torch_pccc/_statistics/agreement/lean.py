@@ -1,6 +1,7 @@
 """The same sums as `AgreementStatistic.terms`, in PyTorch but with less memory traffic.
 
-These make one full-size copy of a block and work on it in place, so they serve only where no gradient is wanted.
+These make one full-size copy of a block and work on it in place, so they serve only where no gradient is wanted. For
+a large block of narrow logits that copy stays in float32, and only the sums are widened.
 """
 
 import math
@@ -11,11 +12,13 @@ from torch import Tensor
 from torch_pccc._input import blocks, faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.rules import Rules
-from torch_pccc._input.values import Screened, activated, improbable_preds, joined, screen
+from torch_pccc._input.values import Marks, Screened, activated, improbable_preds, joined, screen
 from torch_pccc._state.scatter import sums_by_index
 
-# With fewer classes than this, the CPU is quicker with each class's predictions side by side in memory.
-_FEW_CLASSES = 32
+# With fewer classes than this, the CPU is quicker with each class's predictions side by side, and one-hot labels.
+_FEW_CLASSES = 12
+# A smaller block gains too little from float32 to give up any precision for it.
+_LEAST_NARROW = 2**16
 # A float32 matrix-vector product over this many rows still rounds well below the manual's tolerance.
 _SHORT_RUN = 2048
 # The bytes of the one copy on an accelerator.
@@ -24,163 +27,157 @@ _DEVICE_BYTES = 2**28
 
 def block_limit(batch: Batch, rules: Rules) -> int:
     """Return how many elements to sum at a time."""
-    if not batch.coding.target_is_indices:
-        return blocks.block_limit(batch) // (2 if batch.preds.is_cpu else 1)
-    narrow = rules.from_logits and batch.preds.itemsize <= 4
+    narrow = _may_stay_narrow(batch, rules)
     if batch.preds.is_cpu:
-        return min(blocks.CPU_BLOCK * (2 if narrow else 1), blocks.CPU_BLOCK // 4 * batch.coding.classes)
-    # With very few classes, the four float64 values of each position outgrow the copy.
+        return blocks.CPU_BLOCK * (2 if narrow else 1) // (1 if _sets_the_label_aside(batch) else 2)
+    if not batch.coding.target_is_indices:
+        return blocks.DEVICE_BLOCK
+    # With very few classes, the values of each position outgrow the copy.
     return min(_DEVICE_BYTES // (4 if narrow else 8), _DEVICE_BYTES // 32 * batch.coding.classes)
 
 
-def class_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[str, Tensor]:
-    """Sum a block with class indices, building no one-hot matrix.
+def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[str, Tensor]:
+    """Return the sums as matrices, with a row for each row of the block or else a single one."""
+    sums_are_small = not (by_row and block.preds.ndim == 2)
+    narrow = _may_stay_narrow(block, rules) and block.size >= _LEAST_NARROW and sums_are_small
+    dtype = torch.float32 if narrow else torch.float64
+    screened, over = screen(block, rules, dtype), [*([] if by_row else [0]), *range(2, block.preds.ndim)]
+    summed = _sums_beside_the_label if _sets_the_label_aside(block) else _sums_of_residuals
+    sums, marks = summed(block, screened, rules, pooled, over, dtype)
+
+    kept, w = screened.kept, screened.weight
+    if kept is None:
+        positions = math.prod(block.preds.shape[axis] for axis in over)
+        counts = dict.fromkeys(("positions", "count"), sums["rr"].new_full((len(sums["rr"]), 1), positions))
+    else:
+        counts = dict.fromkeys(("positions", "count"), _summed(kept, over))
+        if kept.shape[1] > 1:
+            counts["positions"] = _summed(kept.any(1, keepdim=True), over)
+    if w is None or screened.unit_weights:
+        counts |= dict.fromkeys(("w", "ww"), counts["count"])
+    else:
+        counts |= {"w": _summed(w, over), "ww": _summed(w * w, over)}
+    if not pooled:
+        counts |= {name: counts[name].expand_as(sums["rr"]) for name in ("count", "w", "ww")}
+    return {"faults": faults.counted(joined(screened.marks, marks), sums["rr"]), **counts, **sums}
+
+
+def _may_stay_narrow(batch: Batch, rules: Rules) -> bool:
+    """Probabilities are scored to 1e-12, and weights may have any size, so both need float64."""
+    return rules.from_logits and batch.preds.is_floating_point() and batch.preds.itemsize <= 4 and batch.weight is None
+
+
+def _sets_the_label_aside(block: Batch) -> bool:
+    return block.coding.target_is_indices and not (block.preds.is_cpu and block.coding.classes < _FEW_CLASSES)
+
+
+def _sums_of_residuals(
+    block: Batch, screened: Screened, rules: Rules, pooled: bool, over: list[int], dtype: torch.dtype
+) -> tuple[dict[str, Tensor], Marks]:
+    """Sum r = p − y, with a label for each class."""
+    y, w = screened.target, screened.weight
+    if block.coding.target_is_indices:
+        p = _probabilities(screened.preds, rules, dtype)
+        classes = torch.arange(p.shape[1], dtype=dtype, device=p.device).view(-1, *[1] * (p.ndim - 2))
+        y = torch.eq(y.to(dtype), classes, out=torch.empty_like(p))
+        marks = improbable_preds(p, rules)
+    else:
+        given = activated(screened.preds, rules)
+        p = given.to(dtype, copy=given is screened.preds)
+        marks = improbable_preds(given if given.dtype == torch.float32 and rules.task != "multiclass" else p, rules)
+    r = p.sub_(y)
+    weighted_r, weighted_y = (r, y) if w is None else (r * w, y * w)
+
+    def by_part(a: Tensor, b: Tensor) -> Tensor:
+        return _summed(a * b, [*over, 1] if pooled else over)
+
+    sums = {"r": _summed(weighted_r, over), "y": _summed(weighted_y, over)}
+    sums |= {"rr": by_part(weighted_r, r), "ry": by_part(weighted_r, y)}
+    if block.coding.target_is_indices or not block.target.is_floating_point():  # then y² = y
+        sums["yy"] = sums["y"].sum(1, keepdim=True) if pooled and r.shape[1] > 1 else sums["y"]
+    else:
+        sums["yy"] = by_part(weighted_y, y)
+    return sums, marks
+
+
+def _sums_beside_the_label(
+    block: Batch, screened: Screened, rules: Rules, pooled: bool, over: list[int], dtype: torch.dtype
+) -> tuple[dict[str, Tensor], Marks]:
+    """Sum with class indices, building no one-hot matrix.
 
     With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label).
     """
-    screened = screen(block, rules)
-    label, w, classes = screened.target, screened.weight, block.coding.classes
-    over = _axes(label, by_row)
-    others = _probabilities(screened.preds, rules)
+    label, w = screened.target, screened.weight
+    others = _probabilities(screened.preds, rules, dtype)
+    own = others.gather(1, label)
     if rules.from_logits:
-        own = others.gather(1, label)
         rest = others.scatter_(1, label, 0).sum(1, keepdim=True)
         # The float32 total inside `softmax` loses the tail of a large vocabulary, and this one does not.
         scale = own.add_(rest).reciprocal_()
-        marks = improbable_preds(others, rules, totals=scale)
-        miss = rest.mul_(scale).double()
+        marks, miss = improbable_preds(others, rules, totals=scale), rest.mul_(scale)
     else:
-        marks = improbable_preds(others, rules)
-        scale, miss = None, 1 - others.gather(1, label)
+        narrowest = screened.preds if screened.preds.dtype == torch.float32 else others  # its extremes are quicker
+        marks = improbable_preds(narrowest, rules, totals=others.sum(1, keepdim=True))
+        scale, miss = None, 1 - own
         others.scatter_(1, label, 0)
 
-    def weighted(values: Tensor) -> Tensor:
-        return values if w is None else values * w
-
-    weighted_miss = weighted(miss)
-    by_label = [miss.new_ones(()).expand_as(miss) if w is None else w, weighted_miss]
+    by_label = [miss.new_ones(()).expand_as(miss) if w is None else w, miss if w is None else miss * w]
+    factor = scale if w is None else w if scale is None else w * scale
     if pooled:
-        norms = _norms(others, scale)
-        rr = _total(weighted_miss, miss, over) + _total(weighted(norms), norms, over)
-        y, missed = _by_label(label, by_label, classes, by_row)
+        squares = _squared_lengths(others, scale).addcmul_(miss, miss)
+        y, missed = _by_label(label, by_label, block.coding.classes, over)
+        rr = _summed(squares if w is None else squares.mul_(w), over)
         ry, yy = -missed.sum(1, keepdim=True), y.sum(1, keepdim=True)
     else:
-        y, missed, squared_misses = _by_label(label, [*by_label, weighted_miss * miss], classes, by_row)
-        rr = squared_misses + _by_class(others.square(), None if scale is None else scale.square(), w, over)
-        ry, yy = -missed, y
-    sums = {"rr": rr, "ry": ry, "yy": yy, "r": _by_class(others, scale, w, over) - missed, "y": y}
-    return _with_counts(sums, screened._replace(marks=joined(screened.marks, marks)), label, pooled, over)
+        y, missed, squared_misses = _by_label(label, [*by_label, by_label[1] * miss], block.coding.classes, over)
+        squared_factor = factor if scale is None or factor is None else factor * scale
+        rr, ry, yy = squared_misses + _by_class(others.square(), squared_factor, over), -missed, y
+    return {"rr": rr, "ry": ry, "yy": yy, "r": _by_class(others, factor, over) - missed, "y": y}, marks
 
 
-def label_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[str, Tensor]:
-    """Sum a block that has a label for each class."""
-    screened = screen(block, rules)
-    y, w = screened.target, screened.weight
-    p = activated(screened.preds, rules)
-    p = p if p.is_floating_point() and p.itemsize >= 4 else p.double()
-    marks = improbable_preds(
-        p, rules, totals=p.sum(1, keepdim=True, dtype=torch.float64) if rules.task == "multiclass" else p
-    )
-    r = p.to(torch.float64, copy=True).sub_(y)
-    weighted_r, weighted_y = (r, y) if w is None else (r * w, y * w)
-    over = _axes(y, by_row)
-    sums = {"r": _summed(weighted_r, over), "y": _summed(weighted_y, over)}
-
-    def by_part(a: Tensor, b: Tensor) -> Tensor:
-        return _total(a, b, over) if pooled else _summed(a * b, over)
-
-    # For labels of 0 and 1, y² = y.
-    hard = not block.target.is_floating_point() and (not pooled or block.coding.classes == 1)
-    sums |= {"rr": by_part(weighted_r, r), "ry": by_part(weighted_r, y)}
-    sums["yy"] = sums["y"] if hard else by_part(weighted_y, y)
-    return _with_counts(sums, screened._replace(marks=joined(screened.marks, marks)), y, pooled, over)
-
-
-def _with_counts(
-    sums: dict[str, Tensor], screened: Screened, like: Tensor, pooled: bool, over: list[int]
-) -> dict[str, Tensor]:
-    """Add the sums that depend on the weights alone."""
-    kept, w = screened.kept, screened.weight
-    if kept is None:
-        positions = count = sums["rr"].new_full((len(sums["rr"]), 1), math.prod(like.shape[axis] for axis in over))
-    else:
-        count = _summed(kept, over).double()
-        positions = count if kept.shape[1] == 1 else _summed(kept.any(1, keepdim=True), over).double()
-    weights = {"count": count, "w": count, "ww": count}
-    if w is not None and not screened.unit_weights:
-        weights |= {"w": _summed(w, over), "ww": _summed(w * w, over)}
-    if not pooled:
-        weights = {name: value.expand_as(sums["rr"]) for name, value in weights.items()}
-    return {"faults": faults.counted(screened.marks, count), "positions": positions, **weights, **sums}
-
-
-def _probabilities(preds: Tensor, rules: Rules) -> Tensor:
-    """Return a new tensor of probabilities: float32 for logits that are no wider, and otherwise float64."""
-    dtype = torch.float32 if rules.from_logits and preds.is_floating_point() and preds.itemsize <= 4 else torch.float64
+def _probabilities(preds: Tensor, rules: Rules, dtype: torch.dtype) -> Tensor:
+    """Return a new tensor of probabilities. Logits narrower than float64 are activated in float32."""
     # PyTorch would copy the classes out of the last place in memory, so the axes are named in memory's order.
-    if preds.stride(1) == 1 and not (preds.is_cpu and preds.shape[1] < _FEW_CLASSES):
-        axis = preds.ndim - 1
-    else:
-        axis = 0 if preds.stride(1) == 1 else 1
-    ordered = preds.movedim(1, axis)
+    axis = 1 if preds.stride(1) != 1 else 0 if preds.is_cpu and preds.shape[1] < _FEW_CLASSES else preds.ndim - 1
+    ordered = preds if axis == 1 else preds.movedim(1, axis)
     if rules.from_logits:
-        return torch.softmax(ordered, axis, dtype=dtype).movedim(axis, 1)
-    return ordered.to(dtype, copy=True, memory_format=torch.contiguous_format).movedim(axis, 1)
+        activation = torch.float32 if preds.is_floating_point() and preds.itemsize <= 4 else torch.float64
+        p = torch.softmax(ordered, axis, dtype=activation).to(dtype)
+    else:
+        p = ordered.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return p if axis == 1 else p.movedim(axis, 1)
 
 
-def _norms(others: Tensor, scale: Tensor | None) -> Tensor:
-    """Return the length of each position's vector, in float64."""
+def _squared_lengths(others: Tensor, scale: Tensor | None) -> Tensor:
+    """Return |scale · vector|² for each position."""
     if others.is_cpu and others.stride(1) != 1:  # `vector_norm` is vectorised only along memory
-        norms = others.square().sum(1, keepdim=True).sqrt_()
-    else:
-        norms = torch.linalg.vector_norm(others, dim=1, keepdim=True)
-    return (norms if scale is None else norms.mul_(scale)).double()
+        squares = others.square().sum(1, keepdim=True)
+        return squares if scale is None else squares.mul_(scale).mul_(scale)
+    lengths = torch.linalg.vector_norm(others, dim=1, keepdim=True)
+    return (lengths if scale is None else lengths.mul_(scale)).square_()  # type: ignore[no-any-return]
 
 
-def _by_class(values: Tensor, scale: Tensor | None, w: Tensor | None, over: list[int]) -> Tensor:
-    """Return Σ w·scale·values for each class, in float64. `values` is overwritten."""
-    unit = None
-    if w is not None and values.dtype != torch.float64:
-        # Weights of any size must survive float32.
-        unit = w.amax().clamp_min(torch.finfo(torch.float64).tiny)
-        w = (w / unit).float()
-    factor = scale if w is None else w if scale is None else w * scale
-    by_position = values.movedim(1, -1)
-    short_matrix = 0 in over and values.numel() <= _SHORT_RUN * values.shape[1] and by_position.is_contiguous()
-    if factor is not None and short_matrix and not values.is_cpu:
-        matrix = by_position.view(-1, values.shape[1])
-        sums = torch.mv(matrix.T, factor.reshape(-1), out=matrix.new_empty(matrix.shape[1]))[
-            None
-        ]  # `out` stops autocast
-    else:
-        sums = _summed(values if factor is None else values.mul_(factor), over)
-    return sums.double() if unit is None else sums.double() * unit
+def _by_class(values: Tensor, factor: Tensor | None, over: list[int]) -> Tensor:
+    """Return Σ factor·values for each class. `values` is overwritten."""
+    if factor is None:
+        return _summed(values, over)
+    if values.is_cpu or 0 not in over or factor.numel() > _SHORT_RUN or not values.movedim(1, -1).is_contiguous():
+        return _summed(values.mul_(factor), over)
+    matrix = values.movedim(1, -1).view(-1, values.shape[1])
+    sums = torch.mv(matrix.T, factor.reshape(-1), out=matrix.new_empty(matrix.shape[1]))  # `out` stops autocast
+    return sums[None].double()
 
 
-def _by_label(label: Tensor, values: list[Tensor], classes: int, by_row: bool) -> tuple[Tensor, ...]:
-    """Sum each of the values by class index, as (rows or 1, classes)."""
-    rows = len(label) if by_row else 1
-    index = label.reshape(rows, -1)
-    if by_row:
-        index = index + torch.arange(0, rows * classes, classes, device=label.device)[:, None]
-    stacked = torch.stack(values).view(len(values), -1)
-    return sums_by_index(index.reshape(-1), stacked, rows * classes).view(len(values), rows, classes).unbind()
-
-
-def _axes(like: Tensor, by_row: bool) -> list[int]:
-    return [*([] if by_row else [0]), *range(2, like.ndim)]
+def _by_label(label: Tensor, values: list[Tensor], classes: int, over: list[int]) -> tuple[Tensor, ...]:
+    """Sum each of the values by class index."""
+    rows = 1 if 0 in over else len(label)
+    if rows > 1:
+        label = label.flatten(1) + torch.arange(0, rows * classes, classes, device=label.device)[:, None]
+    stacked = torch.stack(values).view(len(values), -1).double()
+    return sums_by_index(label.reshape(-1), stacked, rows * classes).view(len(values), rows, classes).unbind()
 
 
 def _summed(values: Tensor, over: list[int]) -> Tensor:
-    """Sum over some axes, as (rows or 1, classes or 1)."""
-    if over == [0] and values.is_cpu and values.dtype == torch.float64 and values.shape[1] > 1:
-        return values.T.mv(values.new_ones(len(values)))[None]  # `sum` is slow down a narrow matrix
-    return (values.sum(over, keepdim=True) if over else values).flatten(1)
-
-
-def _total(a: Tensor, b: Tensor, over: list[int]) -> Tensor:
-    """Return Σ a·b over some axes and the classes, as (rows or 1, 1)."""
-    if 0 in over and a.is_contiguous() and b.is_contiguous():
-        return a.view(-1).dot(b.view(-1)).view(1, 1)
-    products = a * b
-    return _summed(products, over if a.shape[1] == 1 else [*over, 1])
+    """Sum over some axes, as a float64 matrix. PyTorch's `sum` works in short runs, so float32 loses little in it."""
+    summed = values.sum(over, keepdim=True) if over else values
+    return (summed if summed.ndim == 2 else summed.flatten(1)).double()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_pccc._inference.paired import KeptUnits
@@ -56,8 +57,7 @@ class AgreementStatistic(Statistic):
     def block_sums(self, block: Batch, by_row: bool) -> dict[str, Tensor]:
         if not self._is_lean(block):
             return super().block_sums(block, by_row)
-        summed = lean.class_sums if block.coding.target_is_indices else lean.label_sums
-        return summed(block, self.rules, self.options.pooled, by_row)
+        return lean.block_sums(block, self.rules, self.options.pooled, by_row)
 
     def block_limit(self, batch: Batch) -> int:
         return lean.block_limit(batch, self.rules) if self._is_lean(batch) else super().block_limit(batch)

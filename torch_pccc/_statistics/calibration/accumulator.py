@@ -34,8 +34,7 @@ CELL_SQUARES = ("cell_ww", "cell_wwy", "cell_wwyy")
 LOSS_SQUARES = ("loss_ww", "loss_ww_loss", "loss_ww_loss_squared")
 
 
-@Replaceable
-def add_forecasts(bins: Tensor, cells: Tensor, p: Tensor, y: Tensor, w: Tensor | None) -> bool:
+def _add_forecasts(bins: Tensor, cells: Tensor, p: Tensor, y: Tensor, w: Tensor | None) -> None:
     """Add forecasts, shaped (problems, n), to the bins and cells, which are shaped (sums, problems, bins or cells)."""
     w = torch.ones_like(p) if w is None else w.expand_as(p)
     wp, wy, ww, r = w * p, w * y, w * w, p - y
@@ -52,7 +51,6 @@ def add_forecasts(bins: Tensor, cells: Tensor, p: Tensor, y: Tensor, w: Tensor |
         logit = p.logit(EDGE)
         squares = [ww, ww * y, wy * wy] if len(cells) > len(CELL_SUMS) else []
         add(cells, (logit + LOGIT_RANGE) * (CELLS / 2 / LOGIT_RANGE), [w, wy, wp, w * logit, *squares])
-    return True
 
 
 class CalibrationAccumulator(Additive[Calibration]):
@@ -83,11 +81,11 @@ class CalibrationAccumulator(Additive[Calibration]):
         self.options.check_streamable(batch.preds[:1, :1].numel())
 
     def add(self, state: Tensor, batch: Batch) -> Tensor:
-        state = writable(state)
-        for block in blocks(batch, self.block_limit(batch)):
-            self.add_block(state, forecasts_of(block, self.options))
-        self.fields.view(state).rows += batch.rows
-        return state
+        return add_batch(self, writable(state), batch)
+
+    @property
+    def has_kernel(self) -> bool:
+        return add_batch.was_replaced
 
     def block_limit(self, batch: Batch) -> int:
         """Return how many elements to take at a time. Each forecast becomes a dozen float64 terms."""
@@ -112,7 +110,7 @@ class CalibrationAccumulator(Additive[Calibration]):
         start, end = spans[BIN_SUMS[0]].start, spans[BIN_SUMS[-1]].stop
         bins, cells = state[start:end].view(len(BIN_SUMS), problems, -1), state[end:].view(-1, problems, CELLS)
         by_problem = (None if t is None else t.expand_as(p).movedim(1, 0).reshape(problems, -1) for t in (p, y, w))
-        add_forecasts(bins, cells, *by_problem)  # type: ignore[arg-type]
+        _add_forecasts(bins, cells, *by_problem)  # type: ignore[arg-type]
 
     def headline(self, state: Tensor) -> dict[str, Tensor]:
         sums = self.fields.view(for_formulas(state))
@@ -124,6 +122,12 @@ class CalibrationAccumulator(Additive[Calibration]):
         sums = self.fields.view(state.cpu().numpy())
         record = self._record(sums, diverged=bool(sums.faults.any()))
         return {name: value.to(state.device) for name, value in vars(record).items() if isinstance(value, Tensor)}
+
+    def checked_headline(self, state: Tensor) -> tuple[dict[str, Tensor], int]:
+        state = state.cpu()
+        sums = self.fields.view(state.numpy())
+        self.diverged(sums)
+        return self.headline(state), int(sums.positions)
 
     def summary(self, state: Tensor) -> Calibration:
         sums = self.fields.view(state.cpu().numpy())
@@ -161,6 +165,15 @@ class CalibrationAccumulator(Additive[Calibration]):
         independent = sums.bin_count.sum(1).max() <= sums.rows
         sizes = sums.bin_w**2 / sums.bin_ww if independent else sums.bin_w * math.nan
         return summary.record(sums, values, problems, errors, sums.positions, sizes, self.options, diverged)
+
+
+@Replaceable
+def add_batch(accumulator: CalibrationAccumulator, state: Tensor, batch: Batch) -> Tensor:
+    """Add a batch to a state in place."""
+    for block in blocks(batch, accumulator.block_limit(batch)):
+        accumulator.add_block(state, forecasts_of(block, accumulator.options))
+    state[accumulator.fields.spans["rows"]] += batch.rows
+    return state
 
 
 def _table(sums: Sums, problem: int, diverged: bool) -> Outcomes:

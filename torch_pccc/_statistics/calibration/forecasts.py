@@ -22,27 +22,31 @@ class Forecasts(NamedTuple):
     marks: Marks
 
 
-def forecasts_of(block: Batch, options: CalibrationOptions) -> Forecasts:
-    """Return the probability of each event, or of the likeliest class, and whether it came true."""
+def forecasts_of(block: Batch, options: CalibrationOptions, with_loss: bool = True) -> Forecasts:
+    """Return the probability of each event, or of the likeliest class, and whether it came true.
+
+    Without `with_loss` the loss may be left empty, since for a binary task it is most of the work.
+    """
     screened = screen(block, options.rules)
-    judge = _of_classes if options.rules.task == "multiclass" else _of_labels
-    p, y, loss, marks = judge(screened, options, block.coding.target_is_indices)
+    if options.rules.task == "multiclass":
+        p, y, loss, marks = _of_classes(screened, options, block.coding.target_is_indices)
+    else:
+        # In float32, the last bit of a sigmoid depends on where in the batch it stands.
+        x, y = screened.preds.double(), screened.target
+        p = x.sigmoid() if options.rules.from_logits else x
+        p, marks = p.clamp(0, 1), improbable_preds(p, options.rules)
+        loss = _binary_loss(x, p, y, options.rules.from_logits) if with_loss else p[:0]
     if marks:
         p = p.nan_to_num()  # it is used as an index
     return Forecasts(p, y, screened.weight, loss, joined(screened.marks, marks))
 
 
-def _of_labels(screened: Screened, options: CalibrationOptions, _: bool) -> tuple[Tensor, Tensor, Tensor, Marks]:
-    # In float32, the last bit of a sigmoid depends on where in the batch it stands.
-    x, y = screened.preds.double(), screened.target
-    p = x.sigmoid() if options.rules.from_logits else x
-    marks = improbable_preds(p, options.rules)
-    if options.rules.from_logits:
-        # log(1 + e^−|x|) is the loss of a label on the logit's own side, and the other side's is |x| more.
-        other_side = torch.where(x > 0, 1 - y, y)
-        return p, y, x.abs().neg_().exp_().log1p_() + _times(other_side, x.abs()), marks
-    p = p.clamp(0, 1)
-    return p, y, -(_times(y, p.log()) + _times(1 - y, p.neg().log1p_())), marks
+def _binary_loss(x: Tensor, p: Tensor, y: Tensor, from_logits: bool) -> Tensor:
+    if not from_logits:
+        return -(_times(y, p.log()) + _times(1 - y, p.neg().log1p_()))
+    # log(1 + e^−|x|) is the loss of a label on the logit's own side, and the other side's is |x| more.
+    other_side = torch.where(x > 0, 1 - y, y)
+    return x.abs().neg_().exp_().log1p_() + _times(other_side, x.abs())
 
 
 def _of_classes(screened: Screened, options: CalibrationOptions, indices: bool) -> tuple[Tensor, Tensor, Tensor, Marks]:
@@ -51,7 +55,8 @@ def _of_classes(screened: Screened, options: CalibrationOptions, indices: bool) 
     top = x.gather(1, likeliest)
     picked = x.gather(1, target) if indices else x  # what the labels need the logarithm of
     if options.rules.from_logits:
-        powers = (x - top).exp_()
+        # On the CPU, float64 makes the result independent of which exponential is used, PyTorch's or a kernel's.
+        powers = (x.to(torch.float64, copy=True).sub_(top) if x.is_cpu else x - top).mul_(1 / math.log(2)).exp2_()
         # Without the top class's 1, the total keeps its precision however confident the model is.
         rest = powers.scatter_(1, likeliest, 0).sum(1, keepdim=True, dtype=torch.float64) + top * 0
         marks = improbable_preds(x, options.rules, totals=rest)

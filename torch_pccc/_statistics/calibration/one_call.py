@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from torch_pccc._inference.paired import Moves
 from torch_pccc._input.batch import Batch
@@ -40,10 +39,9 @@ def calibration_of(batch: Batch, options: CalibrationOptions) -> tuple[Calibrati
     require_values(batch.preds, "Calibration")
     accumulator = CalibrationAccumulator(options, histogram=False)
     check_state_size(accumulator.fields.size, f"`n_bins={options.n_bins}` for each class")
-    state = accumulator.empty(batch.preds.device)
-    rows = _every_forecast(batch.map(materialised), accumulator, state)
-    sums = accumulator.fields.view(state.cpu().numpy())
-    diverged = accumulator.diverged(sums)
+    batch = batch.map(materialised)
+    sums = accumulator.fields.view(accumulator.of(batch).cpu().numpy())
+    diverged, rows = accumulator.diverged(sums), _every_forecast(batch, accumulator)
     problems = [formulas.judged(_table(rows, k, sums, diverged)) for k in range(options.problems)]
     values = accumulator.exact_values(sums)
     moves = {} if options.confidence is None else _moves(rows, problems, sums, values["log_loss"], options)
@@ -52,8 +50,7 @@ def calibration_of(batch: Batch, options: CalibrationOptions) -> tuple[Calibrati
     return summary.record(sums, values, problems, errors or None, units, sizes, options, diverged), moves
 
 
-def _every_forecast(batch: Batch, accumulator: CalibrationAccumulator, state: Tensor) -> _Rows:
-    """Fill the state, and keep the forecasts too."""
+def _every_forecast(batch: Batch, accumulator: CalibrationAccumulator) -> _Rows:
     options, device = accumulator.options, batch.preds.device
     problems = options.problems
     pooled_labels = options.rules.task == "multilabel" and problems < batch.coding.classes
@@ -66,8 +63,7 @@ def _every_forecast(batch: Batch, accumulator: CalibrationAccumulator, state: Te
     columns, unit = np.ones((2 + weighted, problems, batch.rows * per_row)), np.zeros(batch.rows * per_row, np.int64)
     start = 0
     for block in blocks(batch, accumulator.block_limit(batch)):
-        forecasts = forecasts_of(block, options)
-        accumulator.add_block(state, forecasts)
+        forecasts = forecasts_of(block, options, with_loss=block.cluster is not None)
         p, end = forecasts.p, start + forecasts.p.numel() // problems
         for column, values in zip(columns, forecasts[:3], strict=False):
             if values is not None:

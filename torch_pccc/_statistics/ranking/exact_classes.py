@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_pccc._input.batch import Batch
 from torch_pccc._statistics.ranking import summary
 from torch_pccc._statistics.ranking.exact import RowAccumulator, Scores
 from torch_pccc._statistics.ranking.record import Ranking
@@ -29,9 +28,8 @@ def check_number_of_scores(scores: int) -> None:
 class ExactClassScores(RowAccumulator):
     """Multiclass or multilabel scores. Memory follows the rows times the classes."""
 
-    def add(self, state: Scores, batch: Batch) -> Scores:
-        check_number_of_scores(batch.size + sum(rows.scores.numel() for rows in state.rows))
-        return super().add(state, batch)
+    def check_total(self, elements: int) -> None:
+        check_number_of_scores(elements)
 
     def tidied(self, state: Scores) -> Scores:
         check_number_of_scores(sum(rows.scores.numel() for rows in state.rows))

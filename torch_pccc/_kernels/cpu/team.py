@@ -6,13 +6,21 @@ from typing import Any
 import numba
 import numpy as np
 
-from torch_pccc._kernels.cpu.agreement_passes import LANES, class_sums, in_whole_vectors, label_row_sums, label_sums
+from torch_pccc._kernels.cpu.agreement_passes import class_sums, label_row_sums, label_sums
+from torch_pccc._kernels.cpu.calibration_passes import class_forecasts, label_forecasts
 from torch_pccc._kernels.cpu.compiler import callback, helper, kernel
 from torch_pccc._kernels.cpu.memory import Array, aligned_zeros, pointer
 from torch_pccc._kernels.cpu.openmp import fetch_and_increment, run_team
+from torch_pccc._kernels.cpu.tiles import LANES, in_whole_vectors
 
-SUMS = ("positions", "count", "w", "ww", "rr", "ry", "yy", "r", "y")
-CLASS_SUMS, LABEL_SUMS, LABEL_ROW_SUMS = range(3)
+# The fields that the passes write. A job has the offset of each that its state has, and −1 for the others.
+SUMS = (
+    *("positions", "count", "w", "ww", "rr", "ry", "yy", "r", "y"),
+    *("rows", "loss_w", "loss", "loss_ww", "loss_ww_loss", "loss_ww_loss_squared"),
+    *("bin_count", "bin_w", "bin_ww", "bin_wp", "bin_wy", "bin_wyy", "bin_wrr"),
+    *("cell_w", "cell_wy", "cell_wp", "cell_wlogit", "cell_ww", "cell_wwy", "cell_wwyy"),
+)
+CLASS_SUMS, LABEL_SUMS, LABEL_ROW_SUMS, CLASS_FORECASTS, LABEL_FORECASTS = range(5)
 
 JOB = np.dtype(
     [
@@ -20,10 +28,13 @@ JOB = np.dtype(
         # Kind, address, and the steps of the outer, class and inner axes. Positions form the outer and inner.
         *((name, "i8", (5,)) for name in ("preds", "target", "weight")),
         *((name, "i8") for name in ("classes", "parts", "logits", "along_classes", "length", "worker")),
-        *((f"at_{name}", "i8") for name in SUMS),  # their offsets in the state
+        *((f"at_{name}", "i8") for name in SUMS),
         # A tile is `width` positions along the inner axis. Totalling each `run` of tiles apart limits rounding.
         *((name, "i8") for name in ("inners", "width", "tiles", "run")),
         *((name, "f8") for name in ("ignore", "lowest", "highest", "slack")),
+        # These are for calibration.
+        *((name, "i8") for name in ("rows", "bins", "cells")),
+        *((name, "f8") for name in ("logit_range", "edge")),
         *((name, "i8") for name in ("shares", "outs", "failed")),
     ]
 )
@@ -64,8 +75,12 @@ def worker(which: int, single: bool) -> Any:
                     fine = class_sums(job, begin, end, out, like)
                 elif which == LABEL_SUMS:
                     fine = label_sums(job, begin, end, out, like)
-                else:
+                elif which == LABEL_ROW_SUMS:
                     fine = label_row_sums(job, begin, end, out, like)
+                elif which == CLASS_FORECASTS:
+                    fine = class_forecasts(job, begin, end, out, like)
+                else:
+                    fine = label_forecasts(job, begin, end, out)
                 if not fine:
                     job.failed = 1
                     return
