@@ -32,7 +32,8 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _isolated(request, tmp_path, monkeypatch):
-    ranks.FILTERS[:] = request.config.getini("filterwarnings")
+    marked = (line for mark in request.node.iter_markers("filterwarnings") for line in mark.args)
+    ranks.FILTERS[:] = [*request.config.getini("filterwarnings"), *marked]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", math.inf)  # tests of the kernels ask for them
     yield

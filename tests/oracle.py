@@ -75,6 +75,18 @@ def leave_one_out(preds, target, task, average="micro", **options):
     return np.array([score(p, y, w * (rows != row)[:, None], task, average, "v") for row in range(len(preds))])
 
 
+def jackknife_of_weights(preds, target, task, average="micro", cluster=None, weights=None, **options):
+    """Return the delta method's standard errors of P-CCC and Brier, by nudging each unit's weight in the definition."""
+    p, y, w, rows = columns(preds, target, task, **options)
+    units = rows if cluster is None else np.asarray(cluster)[rows]
+
+    def nudged(unit, step):
+        return np.array(score(p, y, w * (1 + step * (units == unit))[:, None], task, average, "v", weights))
+
+    moves = np.array([(nudged(unit, 1e-5) - nudged(unit, -1e-5)) / 2e-5 for unit in np.unique(units)])
+    return np.sqrt((moves**2).sum(0) * len(moves) / (len(moves) - 1))
+
+
 def jackknife_se(values):
     return np.sqrt((len(values) - 1) * values.var(axis=0))
 

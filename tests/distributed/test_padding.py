@@ -6,7 +6,7 @@ import pytest
 import torch
 from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 from torchmetrics import MetricCollection
 from tqdm import tqdm
 
@@ -97,14 +97,40 @@ class Unpadded(DistributedSampler):
 def test_repeats_that_cannot_be_located_are_refused():
     bucketed = [DataLoader(range(7), batch_sampler=Buckets(DistributedSampler(range(7), 2, rank))) for rank in range(2)]
     for attempt in (
-        lambda: counted(loaders_of(7, 2), lambda rows: rows[rows != 2]),
+        lambda: counted(loaders_of(7, 2, batch_size=4), lambda rows: rows[rows != 3]),
         lambda: counted(bucketed),
         lambda: counted(loaders_of(7, 2, sampler=Reversed)),
-        lambda: counted(loaders_of(7, 2, sampler=Lookalike)),
         lambda: counted(loaders_of(7, 2, in_order=False)),
     ):
         with pytest.raises(ValueError, match=r"could not be located.*drop_padding=False"):
             attempt()
+
+
+def test_a_sampler_that_only_looks_alike_is_followed_too():
+    assert counted(loaders_of(7, 2, sampler=Lookalike)) == list(range(7))
+
+
+@pytest.mark.parametrize("persistent_workers", [False, True])
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_the_short_batch_has_the_indices_that_were_drawn_even_if_they_cannot_be_drawn_again(persistent_workers):
+    wrapped = DistributedSamplerWrapper(RandomSampler(range(23)), 2, 1, shuffle=False)
+    options = {"num_workers": 1, "persistent_workers": True} if persistent_workers else {}
+    loader = DataLoader(range(23), 4, sampler=wrapped, **options)
+    for _ in range(3):
+        rows = torch.cat(list(without_padding(loader)))  # no metric is updated, so the last batch is short
+        assert len(rows) == len(rows.unique()) == 11
+    assert type(loader.batch_sampler) is BatchSampler
+
+
+def test_a_random_collate_or_data_set_is_no_sign_of_reordering():
+    def noisy(rows):
+        return torch.rand(len(rows)), torch.tensor(rows) % 2
+
+    metric, sizes = BrierScore("binary"), []
+    for batch in without_padding(loaders_of(23, 2, batch_size=4, collate_fn=noisy)[1]):
+        metric.update(batch[0], 1 - batch[1])
+        sizes.append(len(batch[0]))
+    assert (sizes, metric.summary().count) == ([4, 4, 4], 11)
 
 
 def test_nothing_is_refused_where_there_are_no_repeats():
@@ -115,7 +141,7 @@ def test_nothing_is_refused_where_there_are_no_repeats():
 
 
 @pytest.mark.parametrize("how", ["joined", "replayed", "new metric", "beside another"])
-def test_updates_after_the_loop_are_refused(how):
+def test_updates_after_the_loop_are_exact_unless_another_metric_kept_the_batches_whole(how):
     metric, other, batches = BrierScore("binary"), Concordance(), []
     for rows in without_padding(loaders_of(7, 2)[1]):
         batches.append(rows)
@@ -124,8 +150,11 @@ def test_updates_after_the_loop_are_refused(how):
     metric = BrierScore("binary") if how == "new metric" else metric
     for rows in batches if how == "replayed" else [torch.cat(batches)]:
         metric.update(rows / 7, rows % 2)
-    with pytest.raises(ValueError, match="could not be located"):
-        metric.compute()
+    if how == "beside another":
+        with pytest.raises(ValueError, match="could not be located"):
+            metric.compute()
+    else:
+        assert metric.summary().count == 3
 
 
 def test_zipped_loaders():

@@ -1,6 +1,7 @@
 """Plain loops on real ranks: syncing, faults, saving, Fabric, Accelerate and FSDP2."""
 
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import oracle
 from ranks import error_of, on_ranks
 from samples import TASKS, A, close, draw, make, weights
 from torch_pccc import PCCC, Concordance, without_padding
+from torch_pccc._distributed.collectives import Channel
 from torch_pccc.functional import agreement
 from variants import VARIANTS
 
@@ -187,7 +189,7 @@ def saving(v, rank):
         values.append(pair.compute()["b"])
         with pair.a.sync_context():
             close(pair.a.compute(), values[-1])
-        pair.update(*v.data(seed=9))
+        pair.update(*v.data(seed=8 + rank))
         values.append(pair.compute()["b"])
     return values, own, whole
 
@@ -196,7 +198,7 @@ def test_saved_state_is_counted_once():
     for v, outcomes in by_variant(2, saving):
         saved = v.data(seed=0), v.data(seed=1)
         for values, _, _ in outcomes:
-            close(values, [v.expected(*saved), v.expected(*saved, v.data(seed=9), v.data(seed=9))] * 2)
+            close(values, [v.expected(*saved), v.expected(*saved, v.data(seed=8), v.data(seed=9))] * 2)
         _, own, whole = outcomes[1]
         metric = v.new()
         metric.load_state_dict(whole)
@@ -220,10 +222,19 @@ def test_state_loaded_before_the_ranks_start_is_counted_once(syncs, count):
     assert on_ranks(3, resumed, metric) == [count] * 3
 
 
-def test_all_ranks_send_from_one_kind_of_device_that_the_backend_takes(monkeypatch):
-    for config, carrier in {"cuda:nccl": "cuda", "cpu:gloo,cuda:nccl": "cpu"}.items():
-        monkeypatch.setattr(dist, "get_backend_config", lambda group, config=config: config)
-        assert {_ranks._carrier(torch.device(home), None).type for home in ("cpu", "cuda:1")} == {carrier}
+@pytest.mark.parametrize(
+    ("config", "bound", "carriers"),
+    [
+        ("cuda:nccl", None, ["cuda", "cuda:1"]),
+        ("cuda:nccl", "cuda:3", ["cuda:3", "cuda:3"]),
+        ("cpu:gloo,cuda:nccl", None, ["cuda", "cuda:1"]),
+        ("cpu:gloo,cuda:gloo", None, ["cpu", "cpu"]),
+    ],
+)
+def test_all_ranks_send_from_one_kind_of_device_that_the_backend_takes(config, bound, carriers, monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
+    channel = Channel(SimpleNamespace(bound_device_id=bound and torch.device(bound)))
+    assert [str(channel.carrier(torch.device(home))) for home in ("cpu", "cuda:1")] == carriers
 
 
 def evaluate(loader, model=lambda x: x):

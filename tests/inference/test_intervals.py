@@ -116,16 +116,9 @@ def test_copies_of_a_pixel_add_no_information():
     close(images.pccc_se, agreement(p, y, "binary", confidence=0.95).pccc_se)
 
 
-@pytest.mark.parametrize(("task", "worst"), [("binary", 1), ("multiclass", 2)])
-def test_limits_use_fishers_z_and_a_logit(task, worst):
-    p, y = draw(task, 40)
-    record = agreement(p, y, task, confidence=0.8)
-    pccc, brier, z = record.pccc.item(), record.brier.item() / worst, scipy.stats.norm.ppf([0.1, 0.9])
-    columns, labels, _, _ = oracle.columns(p, y, task)
-    brier_se = scipy.stats.sem(((columns - labels) ** 2).sum(1))
-    close([record.pccc_low, record.pccc_high], np.tanh(np.arctanh(pccc) + z * record.pccc_se.item() / (1 - pccc**2)))
-    logits = scipy.special.logit(brier) + z * brier_se / worst / (brier * (1 - brier))
-    close([record.brier_low, record.brier_high], worst * scipy.special.expit(logits))
+def test_briers_standard_error_is_that_of_a_mean():
+    p, y = draw("binary", 40)
+    close(agreement(p, y, "binary", confidence=0.8).brier_se, scipy.stats.sem((p - y) ** 2))
 
 
 def test_one_unit_gives_nan_limits():

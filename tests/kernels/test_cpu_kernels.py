@@ -30,8 +30,9 @@ def numba():
 @pytest.mark.parametrize("task", TASKS)
 def test_kernels_take_the_hot_cases_and_agree_with_the_definition(task, dtype, monkeypatch):
     from torch_pccc._kernels.cpu import agreement as fused
+    from torch_pccc._kernels.cpu import plan
 
-    monkeypatch.setattr(fused, "THREAD_WORK", 2000)
+    monkeypatch.setattr(plan, "THREAD_WORK", 2000)
     shapes = [(1, 2, ()), (2500, 3, ()), (70, 131, ()), (3, 5, (31, 19)), (2, 67, (45,)), (40, 49, (2,))]
     for (rows, classes, positions), logits, masked, average, classes_last in itertools.product(
         shapes, [False, True], [False, True], ["micro", None], [False, True]

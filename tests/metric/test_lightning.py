@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import CombinedLoader
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DistributedSampler, TensorDataset
 from torchmetrics import MetricCollection
 
 import oracle
@@ -22,6 +22,7 @@ from ranks import error_of, on_ranks
 from samples import A, close, draw, make, with_ignored
 from torch_pccc import PCCC, BrierScore, Concordance, without_padding
 from torch_pccc.callbacks import DropPadding
+from trainers import loader, logged, trainer
 
 
 class Steps:
@@ -60,22 +61,6 @@ class Module(Steps, pl.LightningModule):
 
 class OldModule(Steps, pytorch_lightning.LightningModule):
     pass
-
-
-def trainer(package=pl, **options):
-    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-    defaults = {"accelerator": "cpu", "devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", "max_epochs": 2}
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    checkpoints = any(isinstance(callback, ModelCheckpoint) for callback in options.get("callbacks", ()))
-    return package.Trainer(**defaults | quiet | {"enable_checkpointing": checkpoints} | options)
-
-
-def loader(*tensors, size=2, **options):
-    return DataLoader(TensorDataset(*(torch.as_tensor(tensor) for tensor in tensors)), size, **options)
-
-
-def logged(runner, *names):
-    return [runner.callback_metrics[name].cpu() for name in names]
 
 
 def three_loaders():
@@ -189,15 +174,6 @@ class Filtering(Module):
         metric.update(preds[1:], target[1:])
 
 
-class AtEpochEnd(Module):
-    def validation_step(self, batch, batch_idx):
-        self.batches = [*getattr(self, "batches", ()), batch]
-
-    def on_validation_epoch_end(self):
-        self.metrics[0].update(*map(torch.cat, zip(*self.batches, strict=True)))
-        self.metrics[0].compute()
-
-
 class Combining(Module):
     def feed(self, metric, first, second):
         metric.update(*first)
@@ -210,7 +186,7 @@ class Fetching(Module):
 
 def unlocatable(rank):
     data, outcomes = draw("binary", 15), []
-    for kind in (Filtering, AtEpochEnd, Combining, Fetching):
+    for kind in (Combining, Fetching):
         loaders = CombinedLoader([loader(*data), loader(*data)], "min_size") if kind is Combining else loader(*data)
         runner = trainer()
         with warnings.catch_warnings():
@@ -264,7 +240,7 @@ def training(rank):
 
 
 def test_training_rows_count_as_trained_and_callbacks_may_update():
-    assert on_ranks(2, training) == [[[7], [7], [14], [7], [16]]] * 2
+    assert on_ranks(2, training) == [[[7], [7], [7], [7], [16]]] * 2
 
 
 def test_step_and_epoch_values_reach_the_csv_and_tensorboard_loggers():

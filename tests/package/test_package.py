@@ -11,19 +11,19 @@ from pathlib import Path
 import pytest
 import torch
 
-import oracle
 from programs import ROOT, UNAWARE, check_readme_program, run
-from samples import A, B, close
-from torch_pccc import PCCC, Concordance
-from torch_pccc.functional import agreement
 
 
 @pytest.mark.program
-def test_importing_loads_neither_numba_nor_lightning():
-    assert (
-        run("-c", "import sys, torch_pccc; print({'numba', 'lightning', 'pytorch_lightning'} & set(sys.modules))")
-        == "set()\n"
-    )
+def test_importing_loads_no_optional_library_and_scans_no_heap():
+    program = """
+import gc, sys, torchmetrics
+before = set(sys.modules)
+gc.get_objects = gc.get_referrers = None
+import torch_pccc
+print({"numba", "lightning", "pytorch_lightning", "sklearn", "transformers"} & set(sys.modules) - before)
+"""
+    assert run("-c", program) == "set()\n"
 
 
 @pytest.mark.program
@@ -39,53 +39,52 @@ assert [type(trainer.callbacks[0]).__name__ for trainer in early] == ["DropPaddi
     assert "DropPadding" not in before
 
 
-def test_there_is_no_import_cycle():
+def imports_of_each_module():
     graph = {}
     for path in (ROOT / "torch_pccc").rglob("*.py"):
+        names = set()
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
         if path.stem != "__init__":
-            imports = [
-                node
-                for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-                if isinstance(node, ast.ImportFrom)
-            ]
-            names = {
-                name
-                for node in imports
-                for alias in node.names
-                for name in (node.module, f"{node.module}.{alias.name}")
-            }
             graph[".".join(path.relative_to(ROOT).with_suffix("").parts)] = names
+    return graph
+
+
+def test_there_is_no_import_cycle():
+    graph = imports_of_each_module()
+    del graph["torch_pccc._metric.early_trainers"]  # it imports the callback late, so that Lightning is not loaded
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("torch_pccc._agreement.sums") < order.index("torch_pccc._agreement.estimate")
+    assert order.index("torch_pccc._input.batch") < order.index("torch_pccc._statistics.agreement.statistic")
 
 
-def test_state_saved_in_format_1_opens_whole():
-    """Each metric of the file was given A, or B. It must never be regenerated."""
-    metrics = torch.nn.ModuleDict(
-        {
-            "binary": PCCC("binary"),
-            "classes": PCCC("multiclass", 3, confidence=0.95),
-            "macro": PCCC("multiclass", 3, average="macro", confidence=0.95, ignore_index=-100),
-            "exact": Concordance(),
-            "weighted": Concordance(confidence=0.95),
-            "binned": Concordance(bin_width=0.25),
-        }
-    )
-    metrics.load_state_dict(torch.load(ROOT / "tests/saved/format_1.pt", weights_only=True))
-    records = {name: metric.summary() for name, metric in metrics.items()}
-    close(
-        [records["binary"].pccc, records["classes"].pccc, records["classes"].pccc_se],
-        [0.502325581, 0.547785548, 0.199606935],
-        1e-9,
-    )
-    close(records["macro"].pccc, oracle.agreement(*B, "multiclass", average="macro")[0])
-    close(records["macro"].pccc_se, agreement(*B, "multiclass", average="macro", confidence=0.95).pccc_se)
-    for name, scores, w in (
-        ("exact", A[0], None),
-        ("weighted", A[0], [2, 1, 1, 0, 1, 3]),
-        ("binned", [p // 0.25 for p in A[0]], None),
-    ):
-        assert (records[name].concordant, records[name].discordant, records[name].tied) == oracle.pairs(scores, A[1], w)
+UPPER_LAYERS = ("torch_pccc._metric", "torch_pccc._distributed", "torch_pccc._kernels", "torch_pccc.metrics")
+FRAMEWORKS = ("lightning.", "pytorch_lightning", "torchmetrics", "torch.distributed", "numba", "triton")
+
+
+@pytest.mark.parametrize(
+    ("layer", "forbidden"),
+    [
+        (
+            "_input",
+            (*UPPER_LAYERS, *FRAMEWORKS, "torch_pccc._state", "torch_pccc._inference", "torch_pccc._statistics"),
+        ),
+        ("_state", (*UPPER_LAYERS, *FRAMEWORKS, "torch_pccc._inference", "torch_pccc._statistics")),
+        ("_inference", (*UPPER_LAYERS, *FRAMEWORKS, "torch_pccc._statistics")),
+        ("_statistics", (*UPPER_LAYERS, *FRAMEWORKS)),
+        ("_metric.stream", ("lightning.", "pytorch_lightning", "torchmetrics", "torch_pccc._statistics")),
+    ],
+)
+def test_a_layer_imports_none_above_it_however_indirectly(layer, forbidden):
+    graph = imports_of_each_module()
+    reached, waiting = set(), {module for module in graph if module.startswith(f"torch_pccc.{layer}")}
+    assert waiting
+    while waiting:
+        reached.add(module := waiting.pop())
+        waiting |= graph.get(module, set()) - reached
+    assert not [module for module in reached if f"{module}.".startswith(forbidden)]
 
 
 def build():

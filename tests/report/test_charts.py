@@ -5,14 +5,21 @@ import json
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import metrics
 
 from samples import A, B, close, draw, make, stream
 from torch_pccc import Concordance
-from torch_pccc.functional import agreement, ranking
+from torch_pccc.functional import agreement, calibration, compare, ranking
 
-CHARTS = {"roc": "AUC 0.778", "gains": "Top 10% holds 20%", "lift": "2.00 in top 10%", "ks": "KS 0.667 at score 0.4"}
+CHARTS = {
+    "precision_recall": "Average precision 0.806",
+    "roc": "AUC 0.778",
+    "gains": "Top 10% holds 20%",
+    "lift": "2.00 in top 10%",
+    "ks": "KS 0.667 at score 0.4",
+}
 
 
 @pytest.mark.parametrize(("name", "figure"), CHARTS.items())
@@ -39,6 +46,26 @@ def test_two_models_share_a_chart(name):
 def test_records_convert_to_plain_values():
     assert json.loads(json.dumps(ranking(*A).to_dict()))["auc"] == 7 / 9
     close(agreement(*B, "multiclass").to_dict()["label_mean"], [0.4, 0.4, 0.2])
+    differences = pd.DataFrame(json.loads(json.dumps(compare(A[0], A[0][::-1], A[1], "binary").to_dict())))
+    close(differences.auc["difference"], 5 / 9)
+    assert json.loads(json.dumps(calibration(*A, "binary").to_dict()))["count"] == 6
+
+
+@pytest.mark.parametrize("name", [*CHARTS, "net_benefit", "reliability"])
+def test_charts_take_matplotlibs_style_arguments(name):
+    record = calibration(*A, "binary") if name == "reliability" else ranking(*A)
+    line = getattr(record, f"plot_{name}")(c="red", lw=4, ls=":", marker="x", label="mine")[1].lines[0]
+    assert (line.get_color(), line.get_linewidth(), line.get_linestyle(), line.get_marker()) == ("red", 4, ":", "x")
+    assert line.get_label().startswith("mine")
+
+
+def test_the_reliability_chart_shows_the_curve_its_band_and_the_histogram():
+    record = calibration(*draw("multiclass", 300), "multiclass", average=None, n_bins=5)
+    curve, (_, ax) = record.curve(2), record.plot_reliability(class_index=2)
+    close(ax.lines[0].get_data(), [curve["prediction"], curve["observed"]])
+    assert (len(ax.collections), len(ax.patches)) == (1, 5)
+    with pytest.raises(ValueError, match="class_index="):
+        record.plot_reliability()
 
 
 def test_the_confusion_chart_shows_the_counts():
@@ -55,7 +82,7 @@ def test_a_long_curve_is_thinned_without_changing_its_shape():
     close(np.interp(false + true, x + height, height), true, 1e-3)
 
 
-@pytest.mark.parametrize("name", [*CHARTS, "confusion"])
+@pytest.mark.parametrize("name", [*CHARTS, "confusion", "net_benefit"])
 @pytest.mark.parametrize("inputs", [([], []), ([0.2, 0.7], [1, 1]), ([-np.inf, np.inf], [0, 1])])
 def test_degenerate_records_still_draw(name, inputs):
     fig, ax = getattr(ranking(*inputs), f"plot_{name}")()

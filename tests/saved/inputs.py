@@ -29,3 +29,14 @@ FORMAT_1 = {
     "weighted": ("Concordance", {"confidence": 0.95}, binary_rows()),
     "binned": ("Concordance", {"bin_width": 0.25}, binary_rows()),
 }
+
+ORDERED = {"task": "multiclass", "num_classes": 5, "weights": "quadratic"}
+FORMAT_2 = FORMAT_1 | {
+    "ordered_units": ("PCCC", ORDERED | {"confidence": 0.95, "keep_units": True}, rows(5)),
+    "named": ("BrierScore", {"task": "binary", "labels": (1, 0), "ignore_index": -100}, binary_rows()[:2]),
+    "integer_scores": ("Concordance", {}, ((8 * binary_rows()[0]).long(), binary_rows()[1])),
+    "class_scores": ("Concordance", {"task": "multiclass", "num_classes": 5}, rows(5)),
+    "class_bins": ("Concordance", {"task": "multiclass", "num_classes": 5, "bin_width": 0.25}, rows(5)[:2]),
+    "calibration": ("CalibrationError", {"task": "binary", "confidence": 0.95}, binary_rows()),
+    "class_calibration": ("CalibrationError", {"task": "multiclass", "num_classes": 5, "average": "macro"}, rows(5)),
+}

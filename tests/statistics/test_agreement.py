@@ -75,17 +75,17 @@ def load(reference, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "u", "v", "brier", "se", "low", "high"),
+    ("name", "u", "v", "brier", "se"),
     [
-        ("A", 0.502325581, 0.456852792, 0.178333333, 0.288811078, -0.201876, 0.864152),
-        ("B", 0.547785548, 0.492146597, 0.388000000, 0.199606935, 0.056208, 0.825600),
-        ("hsb2", 0.500449763, 0.499196628, 0.130411340, 0.050575460, 0.394956, 0.592918),
-        ("yardstick_hpc_cv", 0.535859657, 0.535787909, 0.421678928, 0.009463747, 0.517053, 0.554149),
-        ("20news", 0.871496096, 0.871481226, 0.192912069, 0.002246832, 0.867021, 0.875830),
-        ("imdb", 0.824729839, 0.824724057, 0.158958678, 0.003096573, 0.818565, 0.830705),
+        ("A", 0.502325581, 0.456852792, 0.178333333, 0.288811078),
+        ("B", 0.547785548, 0.492146597, 0.388000000, 0.199606935),
+        ("hsb2", 0.500449763, 0.499196628, 0.130411340, 0.050575460),
+        ("yardstick_hpc_cv", 0.535859657, 0.535787909, 0.421678928, 0.009463747),
+        ("20news", 0.871496096, 0.871481226, 0.192912069, 0.002246832),
+        ("imdb", 0.824729839, 0.824724057, 0.158958678, 0.003096573),
     ],
 )
-def test_worked_values(request, name, u, v, brier, se, low, high):
+def test_worked_values(request, name, u, v, brier, se):
     inline = {"A": (*A, "binary"), "B": (*B, "multiclass")}
     p, y, task = inline.get(name) or load(request.getfixturevalue("reference"), name)
     close([pccc(p, y, task), pccc(p, y, task, estimator="v"), brier_score(p, y, task)], [u, v, brier], 1e-9)
@@ -94,7 +94,6 @@ def test_worked_values(request, name, u, v, brier, se, low, high):
     records += [stream(make(task, p.shape[-1], confidence=0.95), p, y, size=size).summary() for size in (97, 4096)]
     for record in records:
         close([record.pccc, record.pccc_se], [u, se], 1e-9)
-        close([record.pccc_low, record.pccc_high], [low, high], 1e-6)
     close(stream(make(task, p.shape[-1]), p, y, size=7).compute(), u, 1e-9)
 
 

@@ -1,0 +1,77 @@
+"""Small batches wait, and nothing that reads, merges, saves or shares the state can tell."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torchmetrics import MetricCollection
+
+from samples import close, draw, make
+from torch_pccc._state import backlog
+from variants import VARIANTS
+
+every_variant = pytest.mark.parametrize("v", VARIANTS.values(), ids=VARIANTS)
+
+
+def by_merging(v, metric, source):
+    total = v.new()
+    total.merge_state(source(metric))
+    return total
+
+
+def by_loading(v, metric):
+    metric.persistent(True)
+    restored = v.new()
+    restored.load_state_dict(metric.state_dict())
+    return restored
+
+
+READERS = {
+    "compute": lambda v, metric: metric,
+    "merge": lambda v, metric: by_merging(v, metric, lambda one: one),
+    "metric_state": lambda v, metric: by_merging(v, metric, lambda one: one.metric_state),
+    "state_dict": by_loading,
+    "pickle": lambda v, metric: pickle.loads(pickle.dumps(metric)),
+    "copy": lambda v, metric: copy.deepcopy(metric),
+    "collection": lambda v, metric: MetricCollection({"a": metric})["a"],
+}
+
+
+@every_variant
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_waiting_batches_are_seen_and_do_not_alias_the_callers_buffers(v, read):
+    metric, batches = v.new(), [v.data(9, seed) for seed in range(4)]
+    buffers = [torch.empty_like(tensor) for tensor in batches[0]]
+    for batch in batches:
+        metric.update(*(buffer.copy_(tensor) for buffer, tensor in zip(buffers, batch, strict=True)))
+    assert metric._meter.stream._backlog
+    buffers[0].fill_(torch.nan)
+    close(read(v, metric).compute(), v.expected(*batches))
+
+
+@every_variant
+def test_batches_of_changing_types_shapes_and_weights(v):
+    metric, batches = v.new(), [v.data(5 + seed % 2, seed) for seed in range(12)]
+    for index, (p, y) in enumerate(batches):
+        w = [None, torch.ones(len(p)), torch.ones(len(p), 1, dtype=torch.bool)][index // 4]
+        metric.update(p, y.int() if index % 3 else y, w)
+    close(metric.compute(), v.expected(*batches))
+
+
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_the_backlog_is_bounded(rows):
+    metric, batch = make("multiclass"), draw("multiclass", rows)
+    for count in range(1, 600):
+        metric.update(*batch)
+        waiting = [entry for _, entries in metric._meter.stream._backlog._waiting.values() for entry in entries]
+        assert len(waiting) < backlog.MOST_BATCHES
+        assert sum(entry[0].numel() for entry in waiting) < backlog.CPU_TOTAL
+        assert metric.update_count == count
+
+
+def test_a_step_with_narrow_bins_does_not_touch_them_all():
+    metric = VARIANTS["concordance"].new(bin_width=1e-6)
+    batch = draw("binary", 32)
+    close(metric(*batch), VARIANTS["concordance"].expected(batch))
+    assert metric._meter.stream._state is None

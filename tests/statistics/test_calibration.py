@@ -1,0 +1,247 @@
+"""Calibration against scikit-learn, published values and the definitions."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import scipy.stats
+import torch
+from scipy.special import expit, logit
+from sklearn import metrics
+from sklearn.isotonic import IsotonicRegression
+from sklearn.linear_model import LogisticRegression
+
+import oracle
+from samples import TASKS, close, draw, make, stream, weights, with_ignored
+from torch_pccc import CalibrationError
+from torch_pccc.functional import calibration
+
+pytestmark = pytest.mark.usefixtures("backend")
+FIELDS = [
+    "brier",
+    "miscalibration",
+    "discrimination",
+    "uncertainty",
+    "recalibrated_pccc",
+    "slope",
+    "intercept",
+    "observed_over_expected",
+]
+
+
+def by_scikit_learn(p, y, w):
+    """Return the FIELDS of one binary problem. A soft label is a row of each class, with shares of the weight."""
+    fit = IsotonicRegression().fit(p, y, w).predict(p)
+    brier, recalibrated, constant = (np.average((q - y) ** 2, weights=w) for q in (p, fit, np.average(y, weights=w)))
+    x = logit(p.clip(1e-7, 1 - 1e-7))
+    regression = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-14)
+    slope = regression.fit(np.tile(x, 2)[:, None], np.repeat([1, 0], len(x)), np.r_[w * y, w * (1 - y)]).coef_.item()
+    intercept = scipy.optimize.brentq(lambda a: w @ (y - expit(a + x)), -30, 30, xtol=1e-13)
+    pccc = oracle.agreement(fit, y, "binary", sample_weight=w)[0]
+    return [brier, brier - recalibrated, constant - recalibrated, constant, pccc, slope, intercept, w @ y / (w @ p)]
+
+
+def log_loss(preds, target, task, **options):
+    p, y, w, _ = oracle.columns(preds, target, task, **options)
+    if task == "multiclass":
+        return np.average(-(y * np.log(p)).sum(1), weights=w[:, 0])
+    return np.average(-(y * np.log(p) + (1 - y) * np.log1p(-p)), weights=w)
+
+
+@pytest.mark.parametrize("kind", ["plain", "logits, ignored, weighted images", "soft"])
+@pytest.mark.parametrize("average", ["top", "macro", None])
+@pytest.mark.parametrize("task", TASKS)
+def test_every_field_matches_scikit_learn(task, average, kind):
+    images, average = "images" in kind, "top" if task == "binary" else average
+    p, y = draw(task, 70 if images else 200, 3, (4,) if images else (), logits=images, soft=kind == "soft")
+    inputs = (p, with_ignored(y), weights(len(p))) if images else (p, y)
+    options = {"from_logits": True, "ignore_index": -100} if images else {}
+    given = options | {"sample_weight": inputs[2] if images else None}
+    each = np.array([by_scikit_learn(*one) for one in oracle.binary_problems(*inputs[:2], task, average, **given)])
+    fields = each.T if average is None else each.mean(0)
+    exact = oracle.ece(*inputs[:2], task, average, 7, **given), log_loss(*inputs[:2], task, **given)
+
+    one_call = calibration(*inputs[:2], task, average=average, n_bins=7, **given)
+    streamed = stream(make(task, 3, CalibrationError, average=average, n_bins=7, **options), *inputs, size=17).summary()
+    for record, tolerance in ((one_call, 1e-8), (streamed, 3e-3)):
+        close(record.ece, exact[0])
+        close(record.log_loss, exact[1])
+        close([getattr(record, name) for name in FIELDS], fields, tolerance)
+        close(record.brier, record.miscalibration - record.discrimination + record.uncertainty)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("logits", [False, True])
+@pytest.mark.parametrize(("task", "classes"), [("binary", 1), ("multiclass", 5), ("multiclass", 70), ("multilabel", 5)])
+def test_narrow_input_in_any_batches_is_scored_as_given(task, classes, logits, dtype):
+    p, y = draw(task, 300, classes, logits=logits, dtype=dtype)
+    expected = [oracle.ece(p, y, task, from_logits=logits), log_loss(p, y, task, from_logits=logits)]
+    for size in (7, 300):
+        metric, values = make(task, classes, CalibrationError, from_logits=logits), []
+        for batch in zip(p.split(size), y.split(size), strict=True):
+            values.append(metric(*batch))
+        close([metric.summary().ece, metric.summary().log_loss], expected)
+        close(values[0], oracle.ece(p[:size], y[:size], task, from_logits=logits))
+
+
+def test_a_million_forecasts_are_fitted_as_exactly_as_a_few():
+    rng = np.random.default_rng(0)
+    x = rng.normal(-1, 2, 200_000)
+    p, y = expit(1.7 * x + 0.3), rng.random(len(x)) < expit(x)
+    record = calibration(p, y, "binary")
+    regression = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-14)
+    close(record.slope, regression.fit(logit(p.clip(1e-7, 1 - 1e-7))[:, None], y).coef_.item(), 1e-8)
+    close(record.brier - record.miscalibration, metrics.brier_score_loss(y, IsotonicRegression().fit(p, y).predict(p)))
+
+
+SOLAR_FLARES = {
+    "NOAA": [0.144, 0.006, 0.073, 0.449],
+    "SIDC": [0.172, 0.014, 0.053, 0.515],
+    "ASSA": [0.184, 0.007, 0.035, np.inf],
+    "MCSTAT": [0.193, 0.034, 0.052, 0.587],
+}
+
+
+@pytest.mark.parametrize("forecaster", SOLAR_FLARES)
+def test_solar_flares(reference, forecaster):
+    frame = pd.read_csv(reference / "solar_flares_c1.csv")
+    p, y = frame[forecaster].to_numpy(copy=True), frame.y.to_numpy(copy=True)
+    for r in (calibration(p, y, "binary"), stream(CalibrationError("binary"), p, y, size=50).summary()):
+        close(
+            [r.brier, r.miscalibration, r.discrimination, r.log_loss, r.uncertainty],
+            [*SOLAR_FLARES[forecaster], 0.211],
+            5e-4,
+        )
+
+
+def test_published_log_losses(reference):
+    two, four = (pd.read_csv(reference / f"yardstick_{name}.csv") for name in ("two_class", "hpc_cv"))
+    close(calibration(two.p, two.y, "binary").log_loss, 0.3283096499, 1e-10)
+    close(calibration(four[["VF", "F", "M", "L"]], four.y, "multiclass").log_loss, 0.8021881672, 1e-10)
+
+
+@pytest.mark.parametrize("name", ["imdb", "20news"])
+def test_the_histogram_is_close_on_real_predictions(reference, name):
+    p, y = np.load(reference / f"{name}_probs.npy"), np.load(reference / f"{name}_labels.npy").astype(int)
+    exact, streamed = (
+        calibration(p, y, "multiclass"),
+        stream(CalibrationError("multiclass", p.shape[1]), p, y, size=999).summary(),
+    )
+    close([streamed.ece, streamed.log_loss], [exact.ece, exact.log_loss])
+    close(streamed.miscalibration, exact.miscalibration, 2e-4)
+    close(streamed.slope, exact.slope, 1e-3)
+
+
+def test_the_default_state_is_small_for_any_classes():
+    for task in TASKS:
+        (state,) = make(task, 50_000, CalibrationError).metric_state.values()
+        assert state.nbytes < 2**20
+    with pytest.raises(ValueError, match="the limit is 256 MiB"):
+        CalibrationError("multiclass", 50_000, average="macro")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batches"), [(torch.float16, 1), pytest.param(torch.float32, 300, marks=pytest.mark.heavy)]
+)
+def test_many_rows_in_a_narrow_dtype(dtype, batches):
+    p, y, metric = torch.full((100_000,), 0.67, dtype=dtype), torch.arange(100_000) % 2, CalibrationError("binary")
+    for _ in range(batches):
+        metric.update(p, y)
+    close(metric.compute(), p[0].item() - 0.5, 1e-11)
+
+
+def test_bins_are_closed_on_the_left_with_one_in_the_last():
+    close(calibration([1.0, 0.95], [0, 1], "binary", n_bins=10).ece, 0.475)
+    curve = calibration([0.0, 0.5, 0.49, 1.0], [0, 1, 0, 1], "binary", n_bins=2).curve()
+    assert (curve["count"].tolist(), curve["observed"].tolist()) == ([2, 2], [0, 1])
+
+
+@pytest.mark.parametrize("classes", [3, 40])
+def test_the_first_of_equally_likely_classes_is_the_prediction(classes):
+    p = np.full((3, classes), 1 / classes)
+    close(calibration(p, [0, 0, 1], "multiclass").ece, 2 / 3 - 1 / classes)
+
+
+def test_the_log_loss_of_logits_never_overflows_and_that_of_a_zero_is_infinite():
+    close(calibration([1e4, -1e4, np.inf], [0, 0, 1], "binary", from_logits=True).log_loss, 1e4 / 3)
+    close(calibration([[1e4, 0, -np.inf], [1e4, 0, 0]], [1, 0], "multiclass", from_logits=True).log_loss, 1e4 / 2)
+    assert calibration([0.0, 0.5], [1, 0], "binary", confidence=0.95).log_loss == np.inf
+    assert calibration([0.0, 1.0, 0.0], [0, 1, 1], "binary", sample_weight=[1, 1, 0]).log_loss == 0
+    close(calibration([5e-324], [1], "binary").log_loss, -np.log(5e-324))
+
+
+def test_degenerate_fits():
+    assert calibration([0.1, 0.2, 0.8, 0.9], [0, 0, 1, 1], "binary").slope == np.inf
+    constant, one_class = calibration([0.2] * 4, [0, 0, 1, 1], "binary"), calibration([0.1, 0.2], [0, 0], "binary")
+    assert constant.slope.isnan()
+    close(constant.intercept, -logit(0.2), 1e-9)
+    assert (one_class.slope.isnan(), one_class.intercept, one_class.observed_over_expected) == (True, -np.inf, 0)
+    assert all(
+        np.isnan(value)
+        for name, value in calibration([], [], "binary", confidence=0.95).to_dict().items()
+        if name != "count"
+    )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_nan_and_wrong_values(task):
+    p, y = draw(task)
+    with pytest.raises(ValueError, match="`target` has"):
+        calibration(p, y + 9, task)
+    with pytest.raises(ValueError, match="`preds` has"):
+        stream(make(task, cls=CalibrationError), p + 1, y).compute()
+    p[3] = np.nan
+    for read in (
+        lambda: calibration(p, y, task, confidence=0.9),
+        stream(make(task, cls=CalibrationError), p, y).summary,
+    ):
+        with pytest.warns(UserWarning, match="NaN"):
+            assert all(np.isnan(value) for name, value in read().to_dict().items() if name != "count")
+
+
+WITH_LIMITS = ["log_loss", "slope", "intercept", "observed_over_expected"]
+
+
+@pytest.mark.parametrize(
+    ("task", "average"), [("binary", "top"), ("multiclass", "top"), ("multiclass", "macro"), ("multilabel", "top")]
+)
+def test_standard_errors_are_those_of_nudging_each_clusters_weight(task, average):
+    p, y = draw(task, 60, 3, (2,))
+    w, cluster = weights(60).numpy() + 0.2, np.arange(60) % 12
+
+    def nudged(unit, step):
+        record = calibration(p, y, task, average=average, sample_weight=w * (1 + step * (cluster == unit)))
+        return np.array([getattr(record, name) for name in WITH_LIMITS])
+
+    moves = np.array([(nudged(unit, 1e-4) - nudged(unit, -1e-4)) / 2e-4 for unit in range(12)])
+    record = calibration(p, y, task, average=average, sample_weight=w, cluster=cluster, confidence=0.95)
+    close([getattr(record, f"{name}_se") for name in WITH_LIMITS], np.sqrt((moves**2).sum(0) * 12 / 11), 1e-6)
+    assert all(getattr(record, f"{n}_low") < getattr(record, n) < getattr(record, f"{n}_high") for n in WITH_LIMITS)
+
+
+@pytest.mark.parametrize(("task", "average"), [("binary", "top"), ("multiclass", "top"), ("multilabel", None)])
+def test_streamed_standard_errors_are_those_of_one_call(task, average):
+    (p, y), w = draw(task, 300), weights(300)
+    exact = calibration(p, y, task, average=average, sample_weight=w, confidence=0.95)
+    streamed = stream(make(task, cls=CalibrationError, average=average, confidence=0.95), p, y, w, size=64).summary()
+    for name in WITH_LIMITS:
+        np.testing.assert_allclose(getattr(streamed, f"{name}_se"), getattr(exact, f"{name}_se"), rtol=1e-3)
+
+
+def test_a_stream_refuses_intervals_that_it_cannot_get_right():
+    with pytest.raises(ValueError, match=r"functional\.calibration"):
+        CalibrationError("binary", confidence=0.95).update(*draw("binary", positions=(3,)))
+    for task, average in (("multiclass", "macro"), ("multilabel", "top")):
+        with pytest.raises(ValueError, match=r"functional\.calibration"):
+            make(task, cls=CalibrationError, average=average, confidence=0.95)
+
+
+def test_the_band_is_wilsons_and_copies_of_a_pixel_do_not_narrow_it():
+    p, y = draw("binary", 400)
+    curve = pd.DataFrame(calibration(p, y, "binary", n_bins=5, confidence=0.9).curve())
+    for row in curve.itertuples():
+        limits = scipy.stats.binomtest(round(row.observed * row.count), row.count).proportion_ci(0.9, "wilson")
+        close([row.low, row.high], list(limits))
+    images = [tensor[:, None].expand(400, 9) for tensor in (p, y)]
+    close(calibration(*images, "binary", n_bins=5, confidence=0.9).curve()["high"], curve.high, 2e-3)
+    assert np.isnan(stream(CalibrationError("binary"), *images).summary().curve()["high"]).all()
