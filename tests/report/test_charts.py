@@ -85,7 +85,8 @@ def test_a_long_curve_is_thinned_without_changing_its_shape():
 @pytest.mark.parametrize("name", [*CHARTS, "confusion", "net_benefit"])
 @pytest.mark.parametrize("inputs", [([], []), ([0.2, 0.7], [1, 1]), ([-np.inf, np.inf], [0, 1])])
 def test_degenerate_records_still_draw(name, inputs):
-    fig, ax = getattr(ranking(*inputs), f"plot_{name}")()
+    # Net benefit needs risks, which infinite scores are only as logits.
+    fig, ax = getattr(ranking(*inputs, from_logits=name == "net_benefit"), f"plot_{name}")()
     fig.canvas.draw()
     assert ax.get_title()
 

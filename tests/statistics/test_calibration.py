@@ -29,11 +29,17 @@ FIELDS = [
 ]
 
 
-def by_scikit_learn(p, y, w):
-    """Return the FIELDS of one binary problem. A soft label is a row of each class, with shares of the weight."""
-    fit = IsotonicRegression().fit(p, y, w).predict(p)
-    brier, recalibrated, constant = (np.average((q - y) ** 2, weights=w) for q in (p, fit, np.average(y, weights=w)))
+def by_scikit_learn(p, y, w, binned=False):
+    """Return the FIELDS of one binary problem. A soft label is a row of each class, with shares of the weight.
+
+    If `binned`, the fits see only the mean logit of each of 4,096 even bins over ±16, as those of a stream do.
+    """
     x = logit(p.clip(1e-7, 1 - 1e-7))
+    if binned:
+        cell = np.unique(np.floor((x + 16) * 128).clip(0, 4095), return_inverse=True)[1]
+        x = (np.bincount(cell, w * x) / np.bincount(cell, w))[cell]
+    fit = IsotonicRegression().fit_transform(x if binned else p, y, sample_weight=w)
+    brier, recalibrated, constant = (np.average((q - y) ** 2, weights=w) for q in (p, fit, np.average(y, weights=w)))
     regression = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-14)
     slope = regression.fit(np.tile(x, 2)[:, None], np.repeat([1, 0], len(x)), np.r_[w * y, w * (1 - y)]).coef_.item()
     intercept = scipy.optimize.brentq(lambda a: w @ (y - expit(a + x)), -30, 30, xtol=1e-13)
@@ -57,16 +63,16 @@ def test_every_field_matches_scikit_learn(task, average, kind):
     inputs = (p, with_ignored(y), weights(len(p))) if images else (p, y)
     options = {"from_logits": True, "ignore_index": -100} if images else {}
     given = options | {"sample_weight": inputs[2] if images else None}
-    each = np.array([by_scikit_learn(*one) for one in oracle.binary_problems(*inputs[:2], task, average, **given)])
-    fields = each.T if average is None else each.mean(0)
+    problems = oracle.binary_problems(*inputs[:2], task, average, **given)
     exact = oracle.ece(*inputs[:2], task, average, 7, **given), log_loss(*inputs[:2], task, **given)
 
     one_call = calibration(*inputs[:2], task, average=average, n_bins=7, **given)
     streamed = stream(make(task, 3, CalibrationError, average=average, n_bins=7, **options), *inputs, size=17).summary()
-    for record, tolerance in ((one_call, 1e-8), (streamed, 3e-3)):
+    for record in (one_call, streamed):
+        each = np.array([by_scikit_learn(*one, binned=record is streamed) for one in problems])
         close(record.ece, exact[0])
         close(record.log_loss, exact[1])
-        close([getattr(record, name) for name in FIELDS], fields, tolerance)
+        close([getattr(record, name) for name in FIELDS], each.T if average is None else each.mean(0), 1e-8)
         close(record.brier, record.miscalibration - record.discrimination + record.uncertainty)
 
 
@@ -226,6 +232,37 @@ def test_streamed_standard_errors_are_those_of_one_call(task, average):
     streamed = stream(make(task, cls=CalibrationError, average=average, confidence=0.95), p, y, w, size=64).summary()
     for name in WITH_LIMITS:
         np.testing.assert_allclose(getattr(streamed, f"{name}_se"), getattr(exact, f"{name}_se"), rtol=1e-3)
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_row_with_several_labels_is_one_unit_of_the_streamed_log_loss(ignored):
+    p, y = draw("multilabel", 100)
+    y = with_ignored(y) if ignored else y
+    options = {"average": None, "confidence": 0.95, "ignore_index": -100 if ignored else None}
+    record = stream(make("multilabel", cls=CalibrationError, **options), p, y, size=17).summary()
+    kept = (y != -100).numpy()
+    losses, counts = (-np.log(np.where(y == 1, p, 1 - p)) * kept).sum(1), kept.sum(1)
+    moves, rows = (losses - counts * losses.sum() / counts.sum()) / counts.sum(), (counts > 0).sum()
+    close(record.log_loss_se, np.sqrt(moves @ moves * rows / (rows - 1)))
+
+
+@pytest.mark.parametrize("logits", [False, True])
+@pytest.mark.parametrize("average", ["top", None])
+@pytest.mark.parametrize("task", TASKS)
+def test_empty_batches_change_nothing(task, average, logits):
+    for positions in ((), (2,)):
+        p, y = draw(task, 40, positions=positions, logits=logits)
+        options = {"average": average, "from_logits": logits}
+        metric = make(task, cls=CalibrationError, **options)
+        assert metric(p[:0], y[:0]).isnan().all()
+        metric.update(p, y)
+        metric.update(p[:0], y[:0], weights(40)[:0])
+        if positions:
+            metric.update(p[..., :0], y[..., :0])
+        close(metric.summary().log_loss, log_loss(p, y, task, from_logits=logits))
+        assert calibration(p[:0], y[:0], task, confidence=0.95, **options).count == 0
+        if positions:
+            assert calibration(p[..., :0], y[..., :0], task, confidence=0.95, **options).count == 0
 
 
 def test_a_stream_refuses_intervals_that_it_cannot_get_right():

@@ -101,8 +101,10 @@ class CalibrationAccumulator(Additive[Calibration]):
         losses = weighted_loss(forecasts)
         scalars = [positions, loss.numel() if loss_weights is None else loss_weights.sum(), losses.sum()]
         if "loss_ww" in spans:
-            ww, ww_loss = (loss.numel(), losses) if w is None else (w.square().sum(), w * losses)
-            scalars += [ww, ww_loss.sum(), losses.square().sum()]
+            # The labels of one row are not independent, so the row as a whole is the unit of the log loss.
+            row_w = (torch.ones_like(loss) if loss_weights is None else loss_weights).sum(1)
+            row_loss = losses.sum(1)
+            scalars += [row_w.square().sum(), (row_w * row_loss).sum(), row_loss.square().sum()]
         for offset, value in enumerate(scalars, spans["positions"].start):
             state[offset].add_(value)
         if marks:
