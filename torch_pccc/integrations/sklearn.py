@@ -59,6 +59,8 @@ class Scorer:
             raise ValueError(f"`name` must be a field of a record, such as one of {known}, got {name!r}.")
         if higher_is_better(self._field) is False and name == self._field:
             raise ValueError(f"scikit-learn maximises a score, and a lower '{name}' is better. Use 'neg_{name}'.")
+        if higher_is_better(self._field) and name != self._field:
+            raise ValueError(f"scikit-learn maximises, so '{name}' would choose the worst model. Use '{self._field}'.")
         self._record = fields[self._field]
         allowed = set(inspect.signature(_RECORDS[self._record]).parameters) - set(_FROM_THE_ESTIMATOR)
         if unknown := set(options) - allowed:
