@@ -1,9 +1,8 @@
 """`compute_metrics` for Hugging Face's `Trainer`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_pccc._input.arrays import as_tensor
@@ -49,7 +48,8 @@ class _Evaluation:
 
     def __call__(self, prediction: Any, compute_result: bool = True) -> dict[str, float]:
         try:
-            self._add(*_logits_and_labels(prediction))
+            for logits, labels in _batches(prediction[0], prediction[1]):
+                self._add(*_as_tensors(logits, labels))
         except BaseException:
             self._metric = None  # a broken-off evaluation must not reach into the next
             raise
@@ -80,18 +80,24 @@ def _size_of(weights: Any) -> int:
     return 2 if weights is None or isinstance(weights, str) else len(weights)
 
 
-def _logits_and_labels(prediction: Any) -> tuple[Tensor, Tensor]:
-    logits, labels = prediction[0], prediction[1]
+def _batches(logits: Any, labels: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the batches of a prediction. With `eval_do_concat_batches=False`, the Trainer keeps them in lists."""
+    if isinstance(logits, list) and isinstance(labels, list) and labels and _holds_arrays(labels):
+        return zip(logits, labels, strict=True)
+    return [(logits, labels)]
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    first = items[0]
+    return _holds_arrays(first) if isinstance(first, tuple) else getattr(first, "ndim", 0) > 0
+
+
+def _as_tensors(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
     if isinstance(logits, Mapping):
         logits = logits["logits"]
     if isinstance(logits, tuple):  # models put their logits before caches and hidden states
         logits = logits[0]
-    if (
-        isinstance(labels, tuple | list)
-        and labels
-        and torch.as_tensor(labels[0]).ndim
-        and not isinstance(labels[0], list)
-    ):
+    if isinstance(labels, tuple) and labels and _holds_arrays(labels):
         raise ValueError(
             "The model has several kinds of label. Name the one to score in `TrainingArguments(label_names=...)`."
         )
