@@ -6,15 +6,27 @@ theme:
   font: false
 nav:
   - Quick start: index.md
-  - Lightning and distributed use: distributed.md
-  - The statistic and its input: statistic.md
-  - Which number should I monitor?: monitoring.md
-  - Intervals and comparisons: intervals.md
-  - Ranking: ranking.md
-  - Saving and merging: saving.md
-  - Performance: performance.md
+  - Use:
+      - Input: inputs.md
+      - Lightning and distributed use: distributed.md
+      - The report: report.md
+      - scikit-learn: sklearn.md
+      - Hugging Face: transformers.md
+      - Saving and merging: saving.md
+  - Statistics:
+      - The statistic: statistic.md
+      - Which number should I monitor?: monitoring.md
+      - Intervals and comparisons: intervals.md
+      - Calibration: calibration.md
+      - Ranking: ranking.md
+  - Speed:
+      - Performance: performance.md
+      - Performance tables: performance-tables.md
   - API reference: api.md
-  - Contributing: contributing.md
+  - Development:
+      - Contributing: contributing.md
+      - Writing a new statistic: new-statistic.md
+      - The kernels: kernels.md
 validation:
   anchors: warn
 markdown_extensions:
