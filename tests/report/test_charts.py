@@ -41,6 +41,17 @@ def test_two_models_share_a_chart(name):
     legend = [text.get_text() for text in ax.get_legend().get_texts()]
     assert len(legend) == len(set(legend))
     assert ax.lines[0].get_color() != ax.lines[first].get_color()
+    assert legend[-1] == "Chance"
+
+
+@pytest.mark.parametrize("name", ["lift", "reliability"])
+def test_the_bars_of_two_models_stand_side_by_side(name):
+    record = calibration(*A, "binary") if name == "reliability" else ranking(*A)
+    _, ax = getattr(record, f"plot_{name}")()
+    getattr(record, f"plot_{name}")(ax=ax)
+    edges = np.array(sorted((bar.get_x(), bar.get_x() + bar.get_width()) for bar in ax.patches))
+    assert len(ax.containers) == 2
+    assert (np.diff(edges.ravel()) > -1e-12).all()
 
 
 def test_records_convert_to_plain_values():

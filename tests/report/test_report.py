@@ -74,6 +74,18 @@ def test_soft_labels_no_limits_and_tiny_groups():
     assert "0 (n = 1)" in repr(report(*A, "binary", by=[0, 1, 1, 1, 1, 1]))
 
 
+@pytest.mark.parametrize(("models", "blocks"), [(1, 1), (2, 1), (3, 2)])
+def test_the_text_fits_a_terminal_with_its_decimal_points_aligned(models, blocks):
+    p, y = draw("binary", 150)
+    *tables, _ = repr(report({f"model {k}": p**k for k in range(1, models + 1)}, y, "binary")).split("\n\n")
+    assert len(tables) == blocks
+    for table in tables:
+        header, *rows = table.splitlines()
+        assert max(map(len, [header, *rows])) <= 120
+        assert [row.split()[0] for row in rows] == STATISTICS
+        assert len({row.index(".") for row in rows}) == 1
+
+
 def test_groups_keep_the_order_of_their_categories_or_numbers():
     ages = pd.Series(pd.Categorical(["young", "old"] * 3, ["young", "old"]))
     assert list(report(*A, "binary", by=ages).to_frame().group.unique()) == ["all", "young", "old"]
@@ -87,6 +99,7 @@ def test_groups_keep_the_order_of_their_categories_or_numbers():
         ({"by": [1, 2]}, "one value for each of the 6 rows"),
         ({"by": [1, None] * 3}, "`by` has missing values"),
         ({"preds": {}}, "at least one model"),
+        ({"preds": dict.fromkeys(["a", "b", "b − a"], A[0])}, "name of a difference"),
         ({"preds": {"a": A[0], "b": [2.0] * 6}}, r"`preds\['b'\]` has 6 invalid"),
         ({"preds": np.full(2000, 0.5), "target": np.arange(2000) % 2, "by": np.arange(2000)}, "at most 1,000 groups"),
     ],

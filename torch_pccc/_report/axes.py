@@ -7,6 +7,8 @@ Chart = tuple[Any, Any]
 Style = dict[str, Any]
 
 REFERENCE = "#777777"
+# Where each set of bars would stand if it were alone: the left edges and the widths.
+_SLOTS = "_torch_pccc_slots"
 
 
 def pyplot() -> Any:
@@ -42,6 +44,15 @@ def reference(ax: Any, x: Any, y: Any, linestyle: str = "--", label: str = "Chan
         ax.plot(x, y, linestyle=linestyle, color=REFERENCE, linewidth=1, label=label, zorder=1.5)
 
 
+def bars(ax: Any, left: Any, widths: Any, heights: Any, **style: Any) -> None:
+    """Draw bars that share their slots with those of earlier models, since overlaid colours cannot be told apart."""
+    setattr(ax.bar(left, heights, widths, align="edge", **style), _SLOTS, (left, widths))
+    models = [container for container in ax.containers if hasattr(container, _SLOTS)]
+    for place, container in enumerate(models):
+        for bar, start, width in zip(container, *getattr(container, _SLOTS), strict=True):
+            bar.set(x=start + width * (0.05 + 0.9 * place / len(models)), width=0.9 * width / len(models))
+
+
 def named(name: str | None, text: str) -> str:
     """Put a model's name before an entry of the legend."""
     return f"{name}: {text}" if name else text
@@ -52,5 +63,9 @@ def finished(ax: Any, legend: str, percent: str) -> Chart:
     for name in percent:
         getattr(ax, f"{name}axis").set_major_formatter("{x:.0%}")
     ax.grid(alpha=0.25)
-    ax.legend(loc=legend, fontsize="small")
+    handles, labels = ax.get_legend_handles_labels()
+    # The reference lines go last, so that they do not stand between two models.
+    is_reference = [hasattr(handle, "get_color") and str(handle.get_color()) == REFERENCE for handle in handles]
+    order = sorted(range(len(handles)), key=is_reference.__getitem__)
+    ax.legend([handles[i] for i in order], [labels[i] for i in order], loc=legend, fontsize="small")
     return ax.figure, ax

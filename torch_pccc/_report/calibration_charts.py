@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_pccc._report.axes import Chart, Style, draw, finished, named, reference, titled
+from torch_pccc._report.axes import Chart, Style, bars, draw, finished, named, reference, titled
 from torch_pccc._report.tables import Columns
 
 # The histogram stands in a strip of this height below the curve.
@@ -23,7 +23,7 @@ def reliability(
 
     # Heights are the square roots of the shares, so that rare forecasts show and models share one scale.
     heights, widths = _STRIP * bins["share"] ** 0.5, bins["bin_end"] - bins["bin_start"]
-    ax.bar(bins["bin_start"], heights, widths, -_STRIP - _GAP, align="edge", color=color, alpha=0.4, edgecolor="white")
+    bars(ax, bins["bin_start"], widths, heights, bottom=-_STRIP - _GAP, color=color, alpha=0.6)
     ax.axhline(-_GAP + 0.01, color="black", linewidth=0.6)
     ax.set(xlim=(-0.01, 1.01), ylim=(-_STRIP - _GAP, 1.02))
     ticks = [0, 0.2, 0.4, 0.6, 0.8, 1]

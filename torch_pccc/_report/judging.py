@@ -81,6 +81,8 @@ def judge_models(
     names = [str(name) for name in models]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"`preds` must name at least one model, and each differently, got {names}.")
+    if taken := set(names) & {f"{name} − {names[0]}" for name in names[1:]}:
+        raise ValueError(f"{taken.pop()!r} is the name of a difference in this report. Give that model another.")
     arguments = {f"preds[{name!r}]": preds for name, preds in zip(names, models.values(), strict=True)}
     check_alignment(**arguments, target=target, sample_weight=sample_weight, cluster=cluster, by=by)
     batches, rules = read_models(rules, arguments, target, sample_weight, cluster)

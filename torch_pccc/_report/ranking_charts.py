@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_pccc._report.axes import Chart, Style, draw, finished, named, reference, titled
+from torch_pccc._report.axes import Chart, Style, bars, draw, finished, named, reference, titled
 
 Vector = NDArray[Any]
 
@@ -90,7 +90,9 @@ def lift(population: Vector, each: Vector, cumulative: Vector, name: str | None,
     width = population[0]
     label = named(name, f"Cumulative, {cumulative[0]:.2f} in top {width:.0%}")
     color = draw(ax, population, cumulative, style, marker="o", markersize=4, label=label).get_color()
-    ax.bar(population - width / 2, each, 0.9 * width, color=color, alpha=0.3, label=named(name, "Each group"))
+    bars(
+        ax, population - width, np.full(len(each), width), each, color=color, alpha=0.3, label=named(name, "Each group")
+    )
     reference(ax, [0, 1], [1, 1])
     return _finished(ax, "upper right", "x")
 
@@ -102,7 +104,7 @@ def ks(above: Vector, column: int, caption: str, name: str | None, ax: Any, styl
     color = draw(ax, population, events, style, label=named(name, "Events")).get_color()
     draw(ax, population, non_events, style, color=color, label=named(name, "Non-events")).set_linestyle("-.")
     place = above[:, column].sum() / above[:, -1].sum()
-    ax.plot([place, place], above[:, column] / above[:, -1], "o-", color="black", ms=4, label=named(name, caption))
+    ax.plot([place, place], above[:, column] / above[:, -1], "o:", color=color, ms=4, label=named(name, caption))
     reference(ax, [0, 1], [0, 1])
     return _finished(ax, "lower right", "xy")
 

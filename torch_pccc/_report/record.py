@@ -24,6 +24,10 @@ STATISTICS = {
     "slope": "calibration",
 }
 _WIDEST_TABLE = 120
+_LEFT, _CENTRE = "text-align:left", "text-align:center"
+# A value stands nearer to its own limits than to those of the model before it.
+_VALUE, _LIMITS = "text-align:right;padding-left:1.5em;padding-right:0", "text-align:left;padding-left:0.4em"
+_Columns = dict[str, list[tuple[str, str]]]  # each model's value and limits for each statistic
 
 
 class Finding(NamedTuple):
@@ -80,48 +84,64 @@ class Report:
 
     def __repr__(self) -> str:
         blocks = []
-        for title, columns, rows in self._tables():
-            # As many models as fit stand side by side.
-            widths = [2 + max(len(text) for text in column) for column in zip(*([["", *columns], *rows]), strict=True)]
-            step = max(1, (_WIDEST_TABLE - max(widths[0], len(title))) // max(widths[1:]))
-            for start in range(0, len(columns), step):
-                shown = ([row[0], *row[1 + start : 1 + start + step]] for row in rows)
-                blocks.append(tables.table([title, *columns[start : start + step]], shown))
+        for title, statistics, parts in self._tables():
+            columns = {model: _aligned(cells) for part in parts for model, cells in part.items()}
+            # As many models as fit stand side by side. If some do not, the differences start a block of their own.
+            room = _WIDEST_TABLE - max(map(len, [title, *statistics]))
+            step = max(1, room // max(2 + max(len(model), len(texts[0])) for model, texts in columns.items()))
+            for names in map(list, [columns] if len(columns) <= step else parts):
+                for start in range(0, len(names), step):
+                    shown = names[start : start + step]
+                    blocks.append(tables.table([title, *shown], zip(statistics, *map(columns.get, shown), strict=True)))
         return "\n\n".join([*blocks, *filter(None, [self._note])])
 
     def _repr_html_(self) -> str:
-        def cells(tag: str, texts: list[str]) -> str:
-            sides = ["left", *["right"] * (len(texts) - 1)]
-            styled = (f'<{tag} style="text-align:{side};white-space:nowrap">' for side in sides)
+        def cell(tag: str, text: str, style: str, span: int = 1) -> str:
             # A notebook typesets what stands between dollar signs, unless they are in different elements.
-            plain = (html.escape(text).replace("$", "<span>$</span>") for text in texts)
-            return f"<tr>{''.join(f'{start}{text}</{tag}>' for start, text in zip(styled, plain, strict=True))}</tr>"
+            plain = html.escape(text).replace("$", "<span>$</span>")
+            return f'<{tag} colspan="{span}" style="{style};white-space:nowrap">{plain}</{tag}>'
 
-        body = "".join(
-            cells("th", [title, *columns]) + "".join(cells("td", row) for row in rows)
-            for title, columns, rows in self._tables()
-        )
+        rows = []
+        for title, statistics, (models, differences) in self._tables():
+            columns = models | differences
+            rows.append([cell("th", title, _LEFT), *(cell("th", model, _CENTRE, 2) for model in columns)])
+            for statistic, *cells in zip(statistics, *columns.values(), strict=True):
+                numbers = (cell("td", value, _VALUE) + cell("td", limits, _LIMITS) for value, limits in cells)
+                rows.append([cell("td", statistic, _LEFT), *numbers])
+        body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
         return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table><p>{self._note}</p>'
 
     @property
     def _note(self) -> str:
         return "" if self.confidence is None else f"In brackets: {100 * self.confidence:g}% confidence limits."
 
-    def _tables(self) -> Iterator[tuple[str, list[str], list[list[str]]]]:
-        """Yield each group's title, its models, and a row for each statistic."""
-        groups: dict[str, dict[str, dict[str, str]]] = {}
+    def _tables(self) -> Iterator[tuple[str, list[str], tuple[_Columns, _Columns]]]:
+        """Yield each group's title, its statistics, and the columns of its models and of their differences."""
+        statistics = list(dict.fromkeys(finding.statistic for finding in self.findings))
+        groups: dict[str, tuple[_Columns, _Columns]] = {}
         for finding in self.findings:
-            groups.setdefault(finding.group, {}).setdefault(finding.statistic, {})[finding.model] = _shown(finding)
-        for group, statistics in groups.items():
-            models = list(next(iter(statistics.values())))
-            title = f"{group} (n = {self.records[models[0], group].agreement.count:,})"
-            yield title, models, [[name, *by_model.values()] for name, by_model in statistics.items()]
+            is_difference = (finding.model, finding.group) not in self.records
+            groups.setdefault(finding.group, ({}, {}))[is_difference].setdefault(finding.model, []).append(
+                _shown(finding)
+            )
+        for group, parts in groups.items():
+            count = self.records[next(iter(parts[0])), group].agreement.count
+            yield f"{group} (n = {count:,})", statistics, parts
 
 
-def _shown(finding: Finding) -> str:
-    """Give three decimals, or as many more as a small value needs to show two digits."""
+def _aligned(cells: list[tuple[str, str]]) -> list[str]:
+    """Pad a column so that its decimal points stand under each other, whether or not limits follow."""
+    before = max(len(value.partition(".")[0]) for value, _ in cells)
+    values = [" " * (before - len(value.partition(".")[0])) + value for value, _ in cells]
+    width = max(map(len, values))
+    texts = [f"{value:{width}} {limits}".rstrip() for value, (_, limits) in zip(values, cells, strict=True)]
+    return [text.ljust(max(map(len, texts))) for text in texts]
+
+
+def _shown(finding: Finding) -> tuple[str, str]:
+    """Return the value and its limits, with three decimals or as many more as a small value needs for two digits."""
     numbers = [number for number in (finding.value, finding.low, finding.high) if math.isfinite(number)]
     largest = max(map(abs, numbers), default=0)
     decimals = 3 if largest >= 0.01 or largest < 1e-9 else min(6, 1 - math.floor(math.log10(largest)))
     value, low, high = (f"{round(number, decimals) + 0:.{decimals}f}" for number in finding[3:])
-    return value if math.isnan(finding.low) else f"{value} ({low}, {high})"
+    return value, "" if math.isnan(finding.low) else f"({low}, {high})"
