@@ -1,6 +1,7 @@
 """The code in the manual runs, and prints what the manual says."""
 
 import doctest
+import re
 
 import pytest
 
@@ -25,3 +26,19 @@ def test_a_pages_samples(page):
 @pytest.mark.program
 def test_the_readme_program_is_exact_on_two_ranks():
     check_readme_program()
+
+
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_the_links_that_mkdocs_does_not_see_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", (ROOT / page).read_text(encoding="utf-8")):
+        assert (ROOT / path).is_file(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(encoding="utf-8"), re.M)
+            assert anchor in ["-".join(re.findall(r"[\w-]+", heading.lower())) for heading in headings], path
+
+
+@pytest.mark.parametrize("page", ["index", "contributing", "kernels", "new-statistic"])
+def test_the_files_that_a_page_names_exist(page):
+    files = [path.as_posix() for name in ("torch_pccc", "tests", "examples") for path in (ROOT / name).rglob("*.py")]
+    for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")):
+        assert any(file.endswith(f"/{name}") for file in files), name
