@@ -3,10 +3,13 @@
 Transformers is imported inside the functions, so that collecting this file does not pay for it.
 """
 
-import functools
+import contextlib
+import copy
+import io
 import json
 import re
 import runpy
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +17,8 @@ import pytest
 import torch
 
 import oracle
-from programs import ROOT
-from ranks import on_ranks
+import ranks
+from programs import ROOT, blocks
 from samples import close, draw, with_ignored
 from torch_pccc.integrations.transformers import compute_metrics
 
@@ -206,19 +209,20 @@ def every_case(rank):
     return found | {(key, mode): best_checkpoint(key, mode) for key in FIELDS[:2] for mode in ("at_once", "streamed")}
 
 
-@functools.cache
-def launch(world):
-    return on_ranks(world, every_case)
+@pytest.fixture(scope="module", params=[1, 2])
+def launched(request):
+    """What each rank found. All cases share one launch, since importing Transformers takes most of the time."""
+    ranks.FILTERS[:] = request.config.getini("filterwarnings")
+    return ranks.on_ranks(request.param, every_case)
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("world", [1, 2])
-def test_a_trainer_gives_the_one_process_value_count_and_standard_error(world, kind, mode):
-    for found in launch(world):
+def test_a_trainer_gives_the_one_process_value_count_and_standard_error(launched, kind, mode):
+    for found in launched:
         runs, (expected, count), processes = found[kind, mode]
-        assert processes == world
+        assert processes == len(launched)
         for logged in runs:
             close([logged[f"eval_{field}"] for field in FIELDS], expected, 1e-8)
             assert logged["eval_count"] == count
@@ -227,9 +231,8 @@ def test_a_trainer_gives_the_one_process_value_count_and_standard_error(world, k
 @pytest.mark.heavy
 @pytest.mark.parametrize("mode", ["at_once", "streamed"])
 @pytest.mark.parametrize("key", FIELDS[:2])
-@pytest.mark.parametrize("world", [1, 2])
-def test_the_best_checkpoint_is_kept(world, key, mode):
-    for found in launch(world):
+def test_the_best_checkpoint_is_kept(launched, key, mode):
+    for found in launched:
         epochs, kept, kept_epoch = found[key, mode]
         pccc, brier = np.transpose(epochs)
         best = pccc.argmax() if key == "pccc" else brier.argmin()
@@ -238,14 +241,31 @@ def test_the_best_checkpoint_is_kept(world, key, mode):
         close(kept, epochs[best])
 
 
+def run_example_and_manual(rank):
+    """Return the definition's values and the logged Brier scores of both programs, and what the example prints."""
+    example, found = runpy.run_path(str(ROOT / "examples/hugging_face.py")), []
+    warnings.filterwarnings("ignore", "'pin_memory' argument is set")  # the manual's program may find no GPU
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        first = example["main"]()
+    names = {"model": copy.deepcopy(first.model), "training": example["texts"](16), "held_out": example["texts"](11)}
+    type(first.accelerator.state)._reset_state(reset_partial_state=True)  # the example asked for the CPU
+    exec(*blocks(ROOT / "docs/transformers.md", "py"), names)
+    for trainer in (first, names["trainer"]):
+        rows = trainer.eval_dataset
+        logits = trainer.model.cpu().eval()(torch.stack([row["input_ids"] for row in rows])).logits
+        expected = oracle.agreement(logits, [row["label"] for row in rows], "multiclass", from_logits=True)
+        found.append(
+            (expected, [entry["eval_brier_loss"] for entry in trainer.state.log_history if "eval_count" in entry])
+        )
+    return found, printed.getvalue()
+
+
 @pytest.mark.heavy
-def test_the_example_prints_the_values_of_its_best_checkpoint(capsys):
-    trainer = runpy.run_path(str(ROOT / "examples/hugging_face.py"))["main"]()
+def test_the_example_and_the_manual_keep_their_best_checkpoint():
+    [(found, printed)] = ranks.on_ranks(1, run_example_and_manual)  # a Trainer changes the state of its process
+    for (_, brier), logged in found:
+        close(min(logged), brier, 1e-6)
     pattern = r"On 101 texts, the best checkpoint has Brier (\S+) and P-CCC (\S+), from (\S+) to (\S+)\.\n"
-    brier, pccc, low, high = map(float, re.search(pattern, capsys.readouterr().out).groups())
-    rows = trainer.eval_dataset
-    logits = trainer.model.eval()(torch.stack([row["input_ids"] for row in rows])).logits
-    expected = oracle.agreement(logits, [row["label"] for row in rows], "multiclass", from_logits=True)
-    close([pccc, brier], expected, 1e-4)  # four decimals are printed
-    close(brier, min(entry.get("eval_brier_loss", 2) for entry in trainer.state.log_history), 1e-4)
+    brier, pccc, low, high = map(float, re.search(pattern, printed).groups())
+    close([pccc, brier], found[0][0], 1e-4)  # four decimals are printed
     assert 0.5 < low < pccc < high
