@@ -5,7 +5,6 @@ import torch
 from sklearn import datasets
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
@@ -15,7 +14,7 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 from tqdm import tqdm
 
 from report import BLUE, GREY, ORANGE
-from torch_pccc.functional import agreement
+from torch_pccc.functional import agreement, ranking
 
 
 def ece(p, y):
@@ -23,7 +22,8 @@ def ece(p, y):
 
 
 def auc(p, y):
-    return roc_auc_score(y, p[:, 1]) if p.shape[1] == 2 else roc_auc_score(y, p, multi_class="ovr")
+    record = ranking(p, y, "binary" if p.shape[1] == 2 else "multiclass", confidence=0.95)
+    return record.auc, record.auc_low, record.auc_high
 
 
 def _shown(value, low, high):
@@ -44,7 +44,10 @@ def classifiers(report, rng):
             p = cross_val_predict(make_pipeline(StandardScaler(), model), x, y, cv=folds, method="predict_proba")
             r = agreement(p, y, "multiclass", confidence=0.95)
             draws = rng.integers(len(y), size=(report.size(400, 3), len(y)))
-            others = [_shown(f(p, y), *np.quantile([f(p[i], y[i]) for i in draws], [0.025, 0.975])) for f in (auc, ece)]
+            others = (
+                _shown(*auc(p, y)),
+                _shown(ece(p, y), *np.quantile([ece(p[i], y[i]) for i in draws], [0.025, 0.975])),
+            )
             ours = _shown(r.pccc, r.pccc_low, r.pccc_high), _shown(r.brier, r.brier_low, r.brier_high)
             rows.append([name.replace("_", " "), label, *ours, *others])
     report.table("classifiers", ["Data", "Model", "P-CCC", "Brier", "AUC", "ECE"], rows)

@@ -1,147 +1,139 @@
-"""How often the 95% intervals hold the true value, and what might do better with few events."""
-
-from typing import NamedTuple
+"""How often the 95% intervals hold the true value, and how wide they are."""
 
 import numpy as np
-import pandas as pd
-import scipy.stats
-from scipy.optimize import brentq
-from scipy.special import expit, logit, softmax
+from scipy.special import ndtri
 from tqdm import tqdm
 
-from torch_pccc import PCCC
-from torch_pccc.functional import agreement
+from forecasts import TASKS, Cell
+from torch_pccc import functional
 
-
-class Cell(NamedTuple):
-    """A calibrated forecaster whose logits are normal with sd `strength`."""
-
-    rows: int
-    classes: int = 2
-    prior: float | None = None  # of the event, or of class 1; None for equal classes
-    strength: float = 1.5
-    pixels: int = 1
-
-    @property
-    def task(self):
-        return "binary" if self.classes == 2 else "multiclass"
-
-    @property
-    def size(self):
-        return f"{self.rows:,}" + (f" × {self.pixels} pixels" if self.pixels > 1 else "")
-
-    def sampler(self, rng):
-        """Return a function that draws rows."""
-        probe = self.strength * rng.standard_normal((200_000, self.classes))
-        is_one = np.arange(self.classes) == 1
-
-        def probabilities(x, shift):
-            return expit(x[:, 0] + shift) if self.classes == 2 else softmax(x + shift * is_one, axis=1)
-
-        def share(shift):
-            p = probabilities(probe, shift)
-            return (p if self.classes == 2 else p[:, 1]).mean()
-
-        shift = brentq(lambda shift: share(shift) - self.prior, -30, 30, xtol=1e-3) if self.prior else 0
-
-        def draw(rows):
-            if self.pixels > 1:  # half the variance, of the logits and of the label noise, is shared by an image
-                x, noise = (rng.standard_normal((2, rows, 1)) + rng.standard_normal((2, rows, self.pixels))) / 2**0.5
-                p = expit(self.strength * x + shift)
-                return p, scipy.stats.norm.cdf(noise) < p
-            p = probabilities(
-                self.strength * rng.standard_normal((rows, 1 if self.classes == 2 else self.classes)), shift
-            )
-            chance = rng.random(rows)
-            return p, chance < p if self.classes == 2 else (p.cumsum(1)[:, :-1] < chance[:, None]).sum(1)
-
-        return draw
-
-    def truth(self, draw, elements):
-        metric, rows = PCCC(self.task, self.classes), 10**6 // (self.classes * self.pixels)
-        for _ in range(elements // 10**6):
-            metric.update(*draw(rows))
-        return metric.summary()
-
+LEVEL, LEAST, MOST = 0.95, 0.93, 0.985
+NAMES = {"pccc": "P-CCC", "brier": "Brier", "brier_skill": "Brier skill", "auc": "AUC"}
+HEADER = ["Task", "Forecast", "Sample", "Prior", "Events"]
+FORECASTS = ("calibrated", "overconfident", "underconfident", "uninformative", "hard", "near-perfect")
 
 CELLS = [
-    *(Cell(rows) for rows in (30, 100, 200, 1000, 5000)),
-    *(Cell(200, strength=strength) for strength in (0.3, 3, 5, 20)),
-    Cell(1000, strength=20),
-    Cell(200, prior=0.25),
-    *(Cell(rows, prior=0.05) for rows in (200, 500, 1000, 5000)),
-    *(Cell(rows, prior=0.01) for rows in (1000, 5000, 20_000)),
-    Cell(1000, prior=0.05, strength=4),
-    *(Cell(200, classes, strength=strength) for classes, strength in ((3, 1.5), (10, 1.5), (10, 6), (100, 4))),
-    Cell(1000, 10, prior=0.8, strength=3),
-    Cell(1000, 100, strength=2),
-    *(Cell(rows, pixels=64) for rows in (20, 200, 1000)),
-    Cell(200, prior=0.05, pixels=64),
+    Cell(30),
+    Cell(200, 0.05),
+    Cell(5000, 0.01),
+    Cell(4000, 0.05),
+    *(Cell(1000, 0.01, forecast) for forecast in FORECASTS),
+    *(Cell(400, 0.5, forecast) for forecast in FORECASTS),
+    *(Cell(1000, 0.05, forecast) for forecast in ("overconfident", "hard", "near-perfect")),
+    Cell(400, units="weighted rows"),
+    Cell(500, 0.05, units="weighted rows"),
+    Cell(20, units="clusters"),
+    Cell(100, units="clusters"),
+    Cell(100, 0.05, units="clusters"),
+    Cell(20, units="images"),
+    Cell(200, 0.2, task="pooled"),
+    Cell(200, 0.2, "overconfident", task="pooled"),
+    Cell(200, 0.05, task="macro"),
+    Cell(200, 0.05, task="multilabel"),
+    Cell(200, 0.05, task="multilabel macro"),
+    Cell(100, 0.1, task="ordered"),
+    Cell(1000, 0.2, "overconfident", task="ordered"),
+]
+PAIRED_CELLS = [
+    Cell(30),
+    Cell(400),
+    Cell(400, forecast="near-perfect"),
+    Cell(1000, 0.01),
+    Cell(1000, 0.05),
+    Cell(1000, 0.05, "overconfident"),
+    Cell(400, units="weighted rows"),
+    Cell(20, units="clusters"),
+    Cell(100, units="clusters"),
+    Cell(200, 0.05, task="macro"),
+    Cell(200, 0.05, task="multilabel"),
 ]
 
 
-def _events_and_errors(p, y, cell):
-    """Events are the rows outside the commonest class; errors those whose likeliest class is wrong."""
-    return y.size - np.bincount(y.ravel()).max(), ((p > 0.5 if cell.classes == 2 else p.argmax(1)) != y).sum()
+def estimates(cell, preds, sample, confidence=None):
+    """Return the record that holds each statistic. Ordered classes have no AUC of their own."""
+    options = TASKS[cell.task] | sample.options | {"confidence": confidence}
+    records = dict.fromkeys(("pccc", "brier", "brier_skill"), functional.agreement(preds, sample.target, **options))
+    if cell.task == "binary" or "macro" in cell.task:
+        records["auc"] = functional.ranking(preds, sample.target, **options)
+    return records
+
+
+def _values(cell, preds, sample):
+    return {name: getattr(record, name).item() for name, record in estimates(cell, preds, sample).items()}
+
+
+def single_intervals(cell, sample):
+    """Return each statistic's lower limit, upper limit and standard error."""
+    records = estimates(cell, sample.preds, sample, LEVEL)
+    return {name: [getattr(r, f"{name}_{end}").item() for end in ("low", "high", "se")] for name, r in records.items()}
+
+
+def single_truth(cell, sample):
+    return _values(cell, sample.preds, sample)
+
+
+def paired_intervals(cell, sample):
+    """Return the same for the differences between the two models."""
+    inputs, options = (sample.preds, sample.rival, sample.target), TASKS[cell.task] | sample.options
+    found = vars(functional.compare(*inputs, confidence=LEVEL, **options))
+    if "macro" in cell.task:
+        found = found | {"auc": functional.compare_auc(*inputs, confidence=LEVEL, **options)}
+    return {name: [d.low.item(), d.high.item(), d.se.item()] for name, d in found.items() if d is not None}
+
+
+def paired_truth(cell, sample):
+    a, b = (_values(cell, preds, sample) for preds in (sample.preds, sample.rival))
+    return {name: a[name] - b[name] for name in a}
+
+
+def judged(intervals, truth):
+    """Return the share of (low, high, se) that hold the truth, and their mean width over that of ± z·se.
+
+    An interval that is NaN counts as a miss, and has no width.
+    """
+    low, high, se = np.array(intervals).T
+    exists = np.isfinite(high - low)
+    width = (high - low)[exists].sum() / (2 * ndtri((1 + LEVEL) / 2) * se[exists].sum())
+    return ((low <= truth) & (truth <= high)).mean(), width
+
+
+def simulate(cell, intervals_of, truth_of, runs, multiple, rng):
+    """Return the mean number of events, and each statistic's coverage and width."""
+    draw = cell.sampler(rng)
+    truth, found, events = truth_of(cell, draw(multiple * cell.size)), [], 0
+    for _ in range(runs):
+        sample = draw(cell.size)
+        events += cell.events(sample.target)
+        found.append(intervals_of(cell, sample))
+    return events / runs, {name: judged([run[name] for run in found], truth[name]) for name in found[0]}
+
+
+def _shown(share):
+    return f"{share:.2%}" if LEAST <= share <= MOST else f"**{share:.2%}**"
+
+
+def _coverage_tables(report, rng, table, cells, intervals_of, truth_of, widths):
+    cells, sizes = cells[:: report.size(1, 5)], (report.size(2000, 10), report.size(1000, 10))
+    results = [
+        simulate(cell, intervals_of, truth_of, *sizes, own_rng)
+        for cell, own_rng in zip(tqdm(cells, table, leave=False), rng.spawn(len(cells)), strict=True)
+    ]
+    names, rows, summary = list(results[0][1]), [], []
+    for cell, (events, found) in zip(cells, results, strict=True):
+        shown = {name: _shown(share) + f" ({width:.2f})" * widths for name, (share, width) in found.items()}
+        rows.append([*cell.describe(), f"{events:,.0f}", *(shown.get(name, "") for name in names)])
+    report.table(table, [*HEADER, *(NAMES[name] for name in names)], rows)
+    for name in names:
+        shares = np.array([found[name][0] for _, found in results if name in found])
+        below, above = (shares < LEAST).sum(), (shares > MOST).sum()
+        counts = f"{len(shares) - below - above} of {len(shares)}", below, above
+        summary.append([NAMES[name], *counts, f"{shares.min():.2%} to {shares.max():.2%}"])
+    report.table(f"{table}_summary", ["Statistic", "Cells from 93% to 98.5%", "Below", "Above", "Range"], summary)
 
 
 def coverage(report, rng):
-    runs, rows, promised = report.size(4000, 60), [], []
-    for cell in tqdm(CELLS[:: report.size(1, 12)], "coverage", leave=False):
-        draw = cell.sampler(rng)
-        truth, totals = cell.truth(draw, report.size(10**8, 10**6)), np.zeros(4)
-        for _ in range(runs):
-            p, y = draw(cell.rows)
-            r = agreement(p, y, cell.task, confidence=0.95)
-            hits = bool(r.pccc_low <= truth.pccc <= r.pccc_high), bool(r.brier_low <= truth.brier <= r.brier_high)
-            totals += [*_events_and_errors(p, y, cell), *hits]
-        events, errors, *covered = totals / runs
-        enough = cell.rows >= 200 and round(events) >= 50 and round(errors) >= 20
-        promised += covered * enough
-        shown = [f"{share:.1%}" if 0.93 <= share <= 0.97 else f"**{share:.1%}**" for share in covered]
-        prior = f"{cell.prior:.0%}" if cell.prior else "equal"
-        counts = f"{events:,.0f}", f"{errors:,.0f}", "yes" if enough else "no"
-        rows.append([cell.size, cell.classes, prior, cell.strength, f"{truth.pccc:.2f}", *counts, *shown])
-    header = ["n", "Classes", "Prior", "Strength", "True P-CCC", "Events", "Errors", "Meets the rule", "P-CCC", "Brier"]
-    report.table("coverage", header, rows)
-    good = sum(0.93 <= share <= 0.97 for share in promised)
-    evidence = f"{good} of {len(promised)} intervals do; the range is {min(promised):.1%} to {max(promised):.1%}"
-    claim = "95% intervals cover 93% to 97% given n ≥ 200, 50 events and 20 errors"
-    report.verdict(claim, good == len(promised), evidence)
+    _coverage_tables(report, rng, "coverage", CELLS, single_intervals, single_truth, widths=True)
 
 
-def _pccc(sums):
-    """The "v" form from many totals of (1, p, y, p², p·y) at once, which resampling needs for speed."""
-    _, mean_p, mean_y, pp, py = (sums / sums[:, :1]).T
-    return 2 * (py - mean_p * mean_y) / (pp + mean_y - 2 * mean_p * mean_y)
-
-
-def _rival_intervals(p, y, truth, resampled):
-    """Return whether each kind of 95% interval holds the truth."""
-    record, n = agreement(p, y, "binary", confidence=0.95), len(p)
-    value, se, z = record.pccc.item(), record.pccc_se.item(), scipy.stats.norm.ppf(0.975)
-    units = np.stack([np.ones_like(p), p, y, p * p, p * y], axis=-1).reshape(n, -1, 5).sum(1)
-    jackknife_se = _pccc(units.sum(0) - units).std() * (n - 1) ** 0.5
-    t = scipy.stats.t.ppf(0.975, max(1, (units[:, 2] > 0).sum() - 1))
-    low, high = np.quantile(_pccc(resampled @ units), [0.025, 0.975])
-    fisher_miss = abs(np.arctanh(value) - np.arctanh(truth)) * (1 - value**2)
-    return {
-        "Fisher's z (ours)": fisher_miss <= z * se,
-        "Plain ± z·se": abs(value - truth) <= z * se,
-        "Percentile bootstrap": low <= truth <= high,
-        "Jackknife, t quantile": fisher_miss <= t * jackknife_se,
-        "Logit of P-CCC": 0 < value < 1 and abs(logit(value) - logit(truth)) * value * (1 - value) <= z * se,
-    }
-
-
-def few_events(report, rng):
-    cells = [Cell(rows, prior=prior) for rows, prior in ((200, 0.05), (1000, 0.01), (500, 0.05), (5000, 0.01))]
-    cells += [Cell(200, prior=0.05, strength=4), Cell(200, prior=0.05, pixels=64)]
-    rows = []
-    for cell in cells[: report.size(None, 1)]:
-        draw, n = cell.sampler(rng), cell.rows
-        truth = cell.truth(draw, report.size(10**8, 10**6)).pccc.item()
-        resampled = rng.multinomial(n, np.full(n, 1 / n), 999).astype(float)
-        hits = pd.DataFrame(_rival_intervals(*draw(n), truth, resampled) for _ in range(report.size(4000, 20)))
-        rows.append([cell.size, f"{cell.prior:.0%}", cell.strength, *(f"{share:.1%}" for share in hits.mean())])
-    report.table("few_events", ["n", "Prior", "Strength", *hits], rows)
+def paired_coverage(report, rng):
+    _coverage_tables(report, rng, "paired_coverage", PAIRED_CELLS, paired_intervals, paired_truth, widths=False)

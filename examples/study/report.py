@@ -28,7 +28,8 @@ class Report:
 
     def table(self, name, header, rows):
         lines = [header, ["---"] * len(header), *rows]
-        (self.folder / f"{name}.txt").write_text("".join(f"| {' | '.join(map(str, line))} |\n" for line in lines))
+        text = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+        (self.folder / f"{name}.txt").write_text(text, encoding="utf-8")
 
     def verdict(self, claim, holds, evidence):
         self.verdicts.append([claim, "holds" if holds else "**not always**", evidence])
