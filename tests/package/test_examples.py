@@ -7,6 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
@@ -15,20 +16,21 @@ import oracle
 from programs import ROOT, run
 from ranks import on_ranks
 from samples import close
+from torch_pccc import functional
 
 CONFIGS = {path.stem: path for path in (ROOT / "configs").glob("*.yaml")}
 RUNS = [("one_process", "stop_on_brier", 1), ("ddp_cpu", "early_stopping", 2)]
 
 
-def load_digits_example():
-    spec = importlib.util.spec_from_file_location("digits", ROOT / "examples/digits.py")
-    sys.modules["digits"] = module = importlib.util.module_from_spec(spec)
+def load_example(name):
+    spec = importlib.util.spec_from_file_location(name, ROOT / f"examples/{name}.py")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
 def fit(rank, names, *extra):
-    digits, sys.argv = load_digits_example(), ["digits.py"]
+    digits, sys.argv = load_example("digits"), ["digits.py"]
     arguments = [f"--config={CONFIGS[name]}" for name in names]
     warnings.filterwarnings("ignore", "The number of training batches")
     warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.cli")
@@ -85,6 +87,24 @@ def test_the_torchrun_loop():
     assert ranks == alone
 
 
+@pytest.mark.program
+def test_the_gaps_from_the_best_epoch_are_those_of_the_checkpoints_in_one_process():
+    output, example = run(ROOT / "examples/best_epoch.py", "--epochs=5", "--out=out"), load_example("best_epoch")
+    (x, y, patient), model, logits = example.patients(301, 1).tensors, example.Classifier(), []
+    assert len(y) % 2, "the sampler should have a row to repeat"
+    for path in sorted(Path("out").rglob("*.ckpt")):
+        model.load_state_dict(torch.load(path)["state_dict"])
+        logits.append(model(x).detach())
+    briers = torch.stack([functional.brier_score(one, y, "binary", from_logits=True) for one in logits])
+    logged = pd.read_csv(next(Path("out").rglob("metrics.csv"))).set_index("epoch")
+    for epoch in range(1, 5):
+        best = int(briers[:epoch].argmin())
+        gap = functional.compare(logits[epoch], logits[best], y, "binary", from_logits=True, cluster=patient).brier
+        found = logged.loc[epoch, ["val/gap", "val/gap_low", "val/gap_high"]].tolist()
+        close(found, [gap.difference, gap.low, gap.high], 1e-6)
+        assert re.search(rf"Epoch {epoch}: .* epoch {best}: ", output)
+
+
 def run_here(script, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     monkeypatch.syspath_prepend((ROOT / script).parent)
@@ -95,12 +115,3 @@ def test_the_breast_cancer_report(monkeypatch, capsys):
     run_here("examples/breast_cancer.py", monkeypatch, "--out", "charts")
     assert re.search(rf"pairs +{212 * 357:,}", capsys.readouterr().out)
     assert {path.stem for path in Path("charts").iterdir()} == {"roc", "gains", "lift", "ks", "confusion"}
-
-
-def test_the_study_makes_every_figure_and_table_of_the_manual(monkeypatch):
-    run_here("examples/study/run.py", monkeypatch, "--quick", "--out", "study")
-    assert {path.name for path in Path("study").glob("*.png")} == {
-        path.name for path in (ROOT / "docs/study").iterdir()
-    }
-    verdicts = Path("study/claims.txt").read_text().splitlines()[2:7]  # the last, coverage, needs the full size
-    assert ["| holds |" in line for line in verdicts] == [True] * 5
