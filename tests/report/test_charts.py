@@ -54,6 +54,11 @@ def test_the_bars_of_two_models_stand_side_by_side(name):
     assert (np.diff(edges.ravel()) > -1e-12).all()
 
 
+@pytest.mark.parametrize("name", ["gains", "lift"])
+def test_a_small_top_group_is_not_rounded_to_nothing(name):
+    assert "op 0.5%" in getattr(ranking(*A), f"plot_{name}")(groups=200)[1].lines[0].get_label()
+
+
 def test_records_convert_to_plain_values():
     assert json.loads(json.dumps(ranking(*A).to_dict()))["auc"] == 7 / 9
     close(agreement(*B, "multiclass").to_dict()["label_mean"], [0.4, 0.4, 0.2])

@@ -92,6 +92,11 @@ def test_groups_keep_the_order_of_their_categories_or_numbers():
     assert list(report(*A, "binary", by=[10, 9] * 3).to_frame().group.unique()) == ["all", "9", "10"]
 
 
+def test_dates_name_their_groups_without_a_time():
+    days = pd.Series(pd.to_datetime(["2026-02-01", "2026-01-01"] * 3))
+    assert list(report(*A, "binary", by=days).to_frame().group.unique()) == ["all", "2026-01-01", "2026-02-01"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -108,6 +108,11 @@ def _number(value: Any) -> float:
     return math.nan if value is None else float(value)
 
 
+def _name_of(group: Any) -> str:
+    """Name a group, and a date without the zeros of its time."""
+    return str(np.datetime_as_string(group, "auto") if isinstance(group, np.datetime64) else group)
+
+
 def _groups(by: Any, batch: Batch) -> Iterator[tuple[str, torch.Tensor | None]]:
     """Yield each group's name and the indices of its rows, after all rows together."""
     if by is None:
@@ -118,7 +123,7 @@ def _groups(by: Any, batch: Batch) -> Iterator[tuple[str, torch.Tensor | None]]:
         raise ValueError(f"`by` must have one value for each of the {batch.rows:,} rows, got shape {codes.shape}.")
     if len(values) > MOST_GROUPS:
         raise ValueError(f"`by` has {len(values):,} distinct values; a report takes at most {MOST_GROUPS:,} groups.")
-    names = [str(value) for value in values]
+    names = [_name_of(value) for value in values]
     if len({ALL, *names}) <= len(names):
         raise ValueError(
             f"The groups of `by` must print differently from each other and from '{ALL}', which is all rows."
@@ -126,7 +131,7 @@ def _groups(by: Any, batch: Batch) -> Iterator[tuple[str, torch.Tensor | None]]:
     yield ALL, None
     rows = np.split(codes.ravel().argsort(kind="stable"), np.bincount(codes.ravel()).cumsum()[:-1])
     categories = getattr(getattr(by, "dtype", None), "categories", None)  # pandas' categories have their own order
-    place = {str(value): index for index, value in enumerate(() if categories is None else categories)}
+    place = {_name_of(value): index for index, value in enumerate(() if categories is None else categories)}
     alike = len(set(map(type, values))) == 1
     for index in sorted(range(len(names)), key=lambda i: (place.get(names[i], 0), values[i] if alike else names[i])):
         yield names[index], torch.from_numpy(rows[index]).to(batch.preds.device)

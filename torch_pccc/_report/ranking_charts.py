@@ -21,6 +21,11 @@ def _finished(ax: Any, legend: str, percent: str) -> Chart:
     return finished(ax, legend, percent)
 
 
+def _percent(share: float) -> str:
+    """Keep two digits of a small share, such as the top 0.5% that a fraud team reviews."""
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}"
+
+
 def _thinned(above: Vector) -> Vector:
     """Return few enough points to draw, with each class's share never 1/1000 off the full curve."""
     if above.shape[1] <= 4 * POINTS:
@@ -77,7 +82,8 @@ def gains(above: Vector, top_share: float, top_gain: float, name: str | None, ax
     """Draw the share of events that the highest scores capture."""
     _, events, population = _shares(above)
     ax = titled(ax, "Cumulative gains", TARGETED, "Share of events captured")
-    line = draw(ax, population, events, style, label=named(name, f"Top {top_share:.0%} holds {top_gain:.0%} of events"))
+    label = named(name, f"Top {_percent(top_share)} holds {_percent(top_gain)} of events")
+    line = draw(ax, population, events, style, label=label)
     ax.plot(top_share, top_gain, "o", color=line.get_color())
     reference(ax, [0, _event_rate(above), 1], [0, 1, 1], ":", "Perfect ranking")
     reference(ax, [0, 1], [0, 1])
@@ -88,7 +94,7 @@ def lift(population: Vector, each: Vector, cumulative: Vector, name: str | None,
     """Draw the event rate of each group over that of all rows."""
     ax = titled(ax, "Lift", TARGETED, "Event rate / overall event rate")
     width = population[0]
-    label = named(name, f"Cumulative, {cumulative[0]:.2f} in top {width:.0%}")
+    label = named(name, f"Cumulative, {cumulative[0]:.2f} in top {_percent(width)}")
     color = draw(ax, population, cumulative, style, marker="o", markersize=4, label=label).get_color()
     bars(
         ax, population - width, np.full(len(each), width), each, color=color, alpha=0.3, label=named(name, "Each group")

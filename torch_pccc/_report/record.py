@@ -131,8 +131,8 @@ class Report:
 
 def _aligned(cells: list[tuple[str, str]]) -> list[str]:
     """Pad a column so that its decimal points stand under each other, whether or not limits follow."""
-    before = max(len(value.partition(".")[0]) for value, _ in cells)
-    values = [" " * (before - len(value.partition(".")[0])) + value for value, _ in cells]
+    points = [value.index(".") if "." in value else 1 for value, _ in cells]  # "nan" and "inf" have none
+    values = [" " * (max(points) - point) + value for point, (value, _) in zip(points, cells, strict=True)]
     width = max(map(len, values))
     texts = [f"{value:{width}} {limits}".rstrip() for value, (_, limits) in zip(values, cells, strict=True)]
     return [text.ljust(max(map(len, texts))) for text in texts]

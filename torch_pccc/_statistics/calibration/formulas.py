@@ -38,7 +38,7 @@ class Outcomes(NamedTuple):
     logit: Vector
     w: Vector  # above 0
     wy: Vector
-    count: float
+    forecasts: float  # their number
     ww: float  # Σw²
     yy: float  # Σw·y²
     rr: float  # Σw·(p − y)²
@@ -100,7 +100,7 @@ def judged(table: Outcomes) -> Judged:
 
 def _pccc_of_fit(table: Outcomes, w: float, events: float, explained: float) -> Any:
     """Hand the sums of the isotonic fit q to the formula of P-CCC. Its residuals q − y sum to 0."""
-    scalars = {"count": table.count, "w": w, "ww": table.ww, "yy": table.yy}
+    scalars = {"count": table.forecasts, "w": w, "ww": table.ww, "yy": table.yy}
     scalars |= {"rr": max(table.yy - explained, 0), "ry": explained - table.yy}
     sums = Sums(**{name: np.float64(value) for name, value in scalars.items()}, r=np.zeros(1), y=np.array([events]))
     options = Options("micro", "u", None, pooled=True)

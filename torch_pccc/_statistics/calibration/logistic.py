@@ -71,7 +71,7 @@ def _newton(logits: Vector, w: Vector, wy: Vector, coefficients: Vector, free_sl
         step = inverse @ score
         coefficients = coefficients + step
         if abs(step).max() < _LAST_STEP * 1e-3 or (len(logits) > _COARSE_COLUMNS and abs(step).max() < _LAST_STEP):
-            return Fit(*coefficients, inverse[int(free_slope)])
+            return Fit(coefficients[0], coefficients[1], inverse[int(free_slope)])
     return Fit(math.nan, math.nan, np.full(2, math.nan))
 
 
@@ -94,7 +94,8 @@ def _score_and_information(
 
 
 def _sigmoid(intercept: float, slope: float, logits: Vector) -> Vector:
-    return 1 / (1 + np.exp(-intercept - slope * logits))
+    odds_against: Vector = np.exp(-intercept - slope * logits)
+    return 1 / (1 + odds_against)
 
 
 def _ends(logits: Vector, chosen: NDArray[np.bool_]) -> tuple[float, float]:

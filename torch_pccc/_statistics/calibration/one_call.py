@@ -99,7 +99,8 @@ def _table(rows: _Rows, problem: int, sums: Sums, diverged: bool) -> Outcomes:
     if not is_new.all():
         is_first = np.append(True, is_new)
         column = is_first.cumsum() - 1
-        p, w, wy = p.compress(is_first), np.bincount(column, w), np.bincount(column, wy)
+        p = p.compress(is_first)
+        w, wy = (np.asarray(np.bincount(column, values), np.float64) for values in (w, wy))
     return Outcomes(p, logit(p), w, wy, *summary.totals(sums, problem))
 
 
