@@ -72,7 +72,8 @@ class _Evaluation:
     def _new_metric(self, classes: int) -> PCCC:
         # The Trainer has gathered the rows of all ranks and trimmed the repeats, so each rank sees every row once.
         fixed = {"sync_on_compute": False, "drop_padding": False}
-        return PCCC(self._task, **{"num_classes": classes, "num_labels": classes} | self._options | fixed)
+        options: dict[str, Any] = {"num_classes": classes, "num_labels": classes} | self._options | fixed
+        return PCCC(self._task, **options)
 
 
 def _size_of(weights: Any) -> int:
@@ -106,7 +107,7 @@ def _as_tensors(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
 
 def _logged(record: dict[str, Any]) -> dict[str, float]:
     """Return plain numbers, and few enough for a logger however many classes there are."""
-    logged = {}
+    logged: dict[str, float] = {}
     for field, key in _KEYS.items():
         for suffix in ("", "_se", "_low", "_high"):
             value = record.get(field + suffix)
