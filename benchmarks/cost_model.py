@@ -84,7 +84,8 @@ def cost_model(device, rng):
                 metric.update(*batch)
             _ = metric.metric_state  # whatever still waits is summed too
         assert ours.largest <= 2**28, "A temporary passes 256 MiB."
-        case = f"{name}, {describe(shape, number)}: {ours.launches / number:.0f} launches and {ours.bytes / number / 1e6:,.1f} MB each"
+        each = f"{ours.launches / number:.0f} launches and {ours.bytes / number / 1e6:,.1f} MB each"
+        case = f"{name}, {describe(shape, number)}: {each}"
         yield Row(case, ours.seconds, _peers_epoch(batch, number, ignored).seconds, "Brier")
 
 

@@ -66,6 +66,8 @@ class DropPadding(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._run:
+            if not self._run.is_in_training_epoch:  # Lightning skips the epoch's first hook after some checkpoints
+                self.on_train_epoch_start(trainer, pl_module)
             self._run.start_training_batch(batch_idx, batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -73,6 +73,14 @@ class Reversed(DistributedSampler):
         return reversed(list(super().__iter__()))
 
 
+class Rotated(DistributedSampler):
+    """Its repeats come in the middle, so no last batch holds them."""
+
+    def __iter__(self):
+        *others, last = super().__iter__()
+        return iter([others[0], last, *others[1:]])
+
+
 class Lookalike:
     """Pads as DistributedSampler does, without being one."""
 
@@ -99,7 +107,7 @@ def test_repeats_that_cannot_be_located_are_refused():
     for attempt in (
         lambda: counted(loaders_of(7, 2, batch_size=4), lambda rows: rows[rows != 3]),
         lambda: counted(bucketed),
-        lambda: counted(loaders_of(7, 2, sampler=Reversed)),
+        lambda: counted(loaders_of(10, 3, sampler=Rotated)),
         lambda: counted(loaders_of(7, 2, in_order=False)),
     ):
         with pytest.raises(ValueError, match=r"could not be located.*drop_padding=False"):
@@ -108,6 +116,7 @@ def test_repeats_that_cannot_be_located_are_refused():
 
 def test_a_sampler_that_only_looks_alike_is_followed_too():
     assert counted(loaders_of(7, 2, sampler=Lookalike)) == list(range(7))
+    assert counted(loaders_of(7, 2, sampler=Reversed)) == list(range(7))
 
 
 @pytest.mark.parametrize("persistent_workers", [False, True])
@@ -187,9 +196,9 @@ def test_the_record_ends_with_the_loop():
         for _ in loader:
             raise KeyError
     metric.update([0.5, 0.5], [0, 1])
-    for _ in loader:
+    for rows in loader:
         assert counted(loaders_of(4, 2)) == [0, 1, 2, 3]
-        metric.update([0.5, 0.5], [0, 1])
+        metric.update([0.5, 0.5], rows % 2)
     assert metric.summary().count == 5
 
 
@@ -221,3 +230,24 @@ def test_accelerates_streams_are_refused():
 
     with pytest.raises(ValueError, match="dispatch_batches=False"):
         without_padding(prepared(DataLoader(Stream(), 2), 2, dispatch_batches=False)[0])
+
+
+@pytest.mark.parametrize("is_reordered", [False, True])
+@pytest.mark.parametrize("derive", ["recoded", "thresholded", "from one-hot"])
+def test_labels_that_the_step_computes_are_exact_and_keep_their_batches_while_they_keep_their_order(
+    derive, is_reordered
+):
+    generator = torch.Generator().manual_seed(0)
+    preds, amounts = torch.rand(2, 47, dtype=torch.float64, generator=generator)
+    stored, to_labels = {
+        "recoded": ((amounts * 5).long(), lambda grades: (grades == 1).long() + (grades == 3)),
+        "thresholded": (amounts, lambda values: (values > 0.4).long()),
+        "from one-hot": (torch.eye(2)[(amounts > 0.4).long()], lambda rows: rows.argmax(1)),
+    }[derive]
+    rows, metric, sizes = list(zip(preds, stored, strict=True)), BrierScore("binary"), set()
+    for rank in range(2):
+        for p, y in without_padding(DataLoader(rows, 4, sampler=DistributedSampler(rows, 2, rank))):
+            metric.update(*(tensor.flip(0) if is_reordered else tensor for tensor in (p, to_labels(y))))
+            sizes.add(len(p))
+    assert metric.compute().item() == pytest.approx((preds - to_labels(stored)).square().mean().item(), abs=1e-12)
+    assert sizes == ({3, 4} if is_reordered else {4})

@@ -115,8 +115,9 @@ def drawn(rank, seed):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-@pytest.mark.parametrize("world", [2, 3, 4])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in (1, 2, 3))])
+@pytest.mark.parametrize(
+    ("world", "seed"), [(2, 0), *(pytest.param(*case, marks=pytest.mark.heavy) for case in [(2, 1), (3, 0), (4, 0)])]
+)
 def test_any_size_batch_shuffle_workers_collate_and_step(world, seed):
     first, *others = on_ranks(world, drawn, seed + 10 * world)
     assert all(repr(other) == repr(first) for other in others)

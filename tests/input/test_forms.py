@@ -265,3 +265,14 @@ def test_scorecard_points_are_compared_by_their_auc():
     close([found.difference, found.se], [aucs[0] - aucs[1], ([1, -1] @ covariance @ [1, -1]) ** 0.5])
     with pytest.raises(ValueError, match="`preds_a` has 80 invalid"):
         functional.compare(points, b, y, "binary")
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_columns_that_name_the_classes_in_another_order_are_refused(table):
+    ordered = {"low": [0.75, 0.25], "high": [0.25, 0.75]}
+    swapped, names = dict(reversed(ordered.items())), list(ordered)
+    close(functional.brier_score(table(ordered), names, "multiclass", labels=names), 2 * 0.25**2)
+    with pytest.raises(ValueError, match="position and name disagree"):
+        pccc(table(swapped), names, "multiclass", labels=names)
+    with pytest.raises(ValueError, match="position and name disagree"):
+        PCCC("multilabel", num_labels=2).update(table(swapped), table({"low": [1, 0], "high": [0, 1]}))

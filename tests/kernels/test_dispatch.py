@@ -152,7 +152,8 @@ p, y = torch.tensor([0.75, 0.25] * 500), torch.tensor([1, 0] * 500)
 metric = torch_pccc.BrierScore("binary")
 for _ in range(300):
     metric.update(p, y)
-print(metric.compute().item(), functional.ranking(p, y).auc.item(), dispatch.FAMILIES["cpu.agreement"].broken, "numba" in sys.modules)
+print(metric.compute().item(), functional.ranking(p, y).auc.item(), end=" ")
+print(dispatch.FAMILIES["cpu.agreement"].broken, "numba" in sys.modules)
 """
 FULL_DISK = """
 import numba.core.caching

@@ -82,7 +82,7 @@ def resuming(rank):
         dist.barrier()
         for path in sorted(Path(name).iterdir()):
             module = Scoring()
-            fit(module, ModelCheckpoint(f"again-{name}"), path, max_epochs=3, **options)
+            fit(module, ModelCheckpoint(f"again-{name}", **saving), path, max_epochs=3, **options)
             counts.append(module.counts)
     return counts
 
@@ -202,8 +202,8 @@ def test_loading_by_keywords_as_deepspeed_does(is_persistent):
     assert target.summary().count == 24 * is_persistent + 17
 
 
-def different_files(rank, files):
-    counts = []
+def different_files(rank, path):
+    counts, files = [], torch.load(path)
     for v, saved in zip(VARIANTS.values(), files, strict=True):
         metric = persistent(v.new())
         metric.load_state_dict(saved[min(rank, 1)])  # the last two ranks load the same file
@@ -214,10 +214,11 @@ def different_files(rank, files):
     return counts
 
 
-def test_ranks_that_load_different_files_lose_no_rows_and_count_none_twice():
+def test_ranks_that_load_different_files_lose_no_rows_and_count_none_twice(tmp_path):
     files = [
         [persistent(stream(v.new(), *v.data(seed=seed))).state_dict() for seed in (0, 1)] for v in VARIANTS.values()
     ]
-    for values in on_ranks(3, different_files, files):
+    torch.save(files, tmp_path / "files.pt")
+    for values in on_ranks(3, different_files, tmp_path / "files.pt"):
         for v, value in zip(VARIANTS.values(), values, strict=True):
             close(value, [v.expected(*(v.data(seed=seed) for seed in (0, 1, 10, 11, 12)))] * 2)

@@ -76,6 +76,7 @@ def computed(rank):
     return module.seen
 
 
+@pytest.mark.filterwarnings("ignore:It is recommended to use `self.log")
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_computed_value_is_that_of_its_own_epoch(world):
     close(on_ranks(world, computed), [[values_in(epoch)[0] for epoch in range(3)]] * world)

@@ -4,16 +4,28 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_pccc._distributed.derived_labels import DerivedLabels
 from torch_pccc._distributed.labels_in_batch import GivenLabels, tensors_in
 from torch_pccc._distributed.last_batch import Collation, LastBatch
 from torch_pccc._distributed.samplers import Layout
 
 _MOST_LOOKS = 32
+
+
+class _Look(NamedTuple):
+    """How the labels of one update compare with those of the batch."""
+
+    flat: bool  # there are more rows than samples
+    in_order: bool
+    reordered: bool
+    earlier: bool  # they are those of the batch before
+    held: bool  # they hold the batch where a gather would put it
+    stacked: bool  # they are the batch once for each rank
 
 
 @dataclass
@@ -27,26 +39,31 @@ class Habit:
     is_gathered: bool = False  # it is given the batches of all ranks
     lags: bool = False  # it is given an earlier batch
     _looks: list[tuple[bool, Tensor]] = field(default_factory=list)
+    _derived: DerivedLabels = field(default_factory=DerivedLabels)
 
     def look(self, labels: GivenLabels, earlier: GivenLabels, layout: Layout) -> None:
         """Compare an update's labels with the batch. The answers wait on the device for `conclude`."""
         if self.misplaces or len(self._looks) >= _MOST_LOOKS or labels.are_the_batchs_own():
             return
-        gathered = labels.hold_the_batch_at(layout.rank, layout.ranks) & ~labels.repeat_the_batch(layout.ranks)
-        answers = torch.stack([labels.in_order(), labels.reordered(), earlier.in_order(), gathered])
+        among_others = labels.hold_the_batch_at(layout.rank, layout.ranks), labels.repeat_the_batch(layout.ranks)
+        answers = torch.stack([labels.in_order(), labels.reordered(), earlier.in_order(), *among_others])
         self._looks.append((len(labels.target) > labels.samples, answers))
+        self._derived.note(labels)
 
     def conclude(self) -> None:
         """Read the answers from the device."""
-        looks, self._looks = self._looks, []
+        looks, derived, self._looks, self._derived = self._looks, self._derived, [], DerivedLabels()
         if not looks:
             return
         answers = torch.stack([answer.to(looks[0][1].device) for _, answer in looks]).tolist()
-        strays = [(flat, *rest) for (flat, _), (in_order, *rest) in zip(looks, answers, strict=True) if not in_order]
-        self.is_gathered |= any(gathered for *_, gathered in strays)
-        self.derives_labels |= any(not (flat or reordered or earlier) for flat, reordered, earlier, _ in strays)
-        self.misplaces |= any(flat or not self.derives_labels for flat, *_ in strays)
-        self.lags |= bool(strays) and all(earlier for _, _, earlier, _ in strays)
+        seen = [_Look(flat, *answer) for (flat, _), answer in zip(looks, answers, strict=True)]
+        strays = [look for look in seen if not look.in_order]
+        # A few labels can match by chance, so every look must agree.
+        self.is_gathered |= all(look.held for look in strays) and any(not look.stacked for look in strays)
+        self.derives_labels |= any(not (look.flat or look.reordered or look.earlier) for look in strays)
+        self.misplaces |= any(look.flat or not self.derives_labels for look in strays)
+        self.misplaces |= self.derives_labels and not derived.follow_the_batch()
+        self.lags |= bool(strays) and all(look.earlier for look in strays)
 
 
 class Evidence:

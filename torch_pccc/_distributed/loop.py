@@ -47,6 +47,7 @@ class Loop:
         self.batch: Any = None
         self.was_used = False  # whether any metric was updated with the batch in hand
         self.rows_given: Counter[int] = Counter()  # to each metric, with the batch in hand
+        self.always_stacked: dict[int, Tensor] = {}  # whether a metric's labels have been copies of each batch's
         self.finished_with: set[int] = set()  # the metrics that were read after the end
         self.zipped_with: Loop | None = None  # whose batch is in hand too
         self._tensors: list[Tensor] | None = None
@@ -172,7 +173,8 @@ class Loop:
         samples, repeats = self.samples, evidence.layout.repeats
         if origin == "last" and (repeats == samples or (rows % samples == 0 and not any(evidence.collation))):
             return Kept(0 if repeats == samples else rows - rows // samples * repeats)
-        if not of_the_loop and reader.serial not in self._last_update and rows % self._samples_so_far == 0:
+        is_unrelated = not of_the_loop and reader.serial not in self._last_update
+        if is_unrelated and not evidence.gathers and rows % self._samples_so_far == 0:
             return Kept(rows, unsure=self.labels(batch, reader).end_with_the_batch())
         return Kept(rows, unsure=of_the_loop)
 

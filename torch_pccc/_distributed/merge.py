@@ -5,7 +5,7 @@ Each rank sends a header beside its state. All ranks read the same headers, so a
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -22,13 +22,24 @@ from torch_pccc._state.accumulator import Accumulator, Additive, State
 _MOST_GATHERED = 2**24
 
 
+class Age(NamedTuple):
+    """Where in a Trainer's run a rank's rows are from, in numbers that grow as the run goes on."""
+
+    began: int = 0  # the start of the first epoch that it has rows of
+    newest: int = 0  # the latest phase that it has rows of
+    restarted: int = 0  # the phase at which it last dropped rows that had been reported
+    may_be_dropped: bool = False  # whether rows of a later epoch would replace them
+
+
+NO_AGE = Age()
+
+
 class Remarks(NamedTuple):
     """What a rank knows of its rows, besides their sums."""
 
     sample: Sample = Sample()
     surplus: int = 0  # rows that a sampler of an unknown kind dealt it, beyond an even share
-    newest: int = 0  # the latest part of a Trainer's run that it has rows of
-    restarted: int = 0  # the part at which it last dropped rows that had been reported
+    age: Age = NO_AGE
 
 
 class _Header(NamedTuple):
@@ -36,8 +47,10 @@ class _Header(NamedTuple):
     distinct: float
     order: float
     surplus: float
+    began: float
     newest: float
     restarted: float
+    may_be_dropped: float
     pieces: float
 
 
@@ -62,8 +75,9 @@ def across_ranks(
 
     Rows that were loaded from files travel apart, in two more, since several ranks may have loaded the same file.
     """
-    header = _Header(place(channel.group)[0], *remarks.sample.description(), *remarks[1:], len(loaded))
+    header = _Header(place(channel.group)[0], *remarks.sample.description(), remarks.surplus, *remarks.age, len(loaded))
     own = np.concatenate([header, accumulator.signature(state).ravel()])
+    total: Any
     if isinstance(accumulator, Additive):
         assert isinstance(state, Tensor)
         headers, total = _sums_across_ranks(own, state, channel)
@@ -76,16 +90,16 @@ def across_ranks(
             for message, counts in zip(messages, _counting(headers), strict=True)
             if counts
         )
-        total = accumulator.copy(reduce(accumulator.merge, states), device)  # type: ignore[assignment]
+        total = accumulator.copy(reduce(accumulator.merge, states), device)
     columns = _Header._make(headers.T[: len(header)])
     if np.any(columns.pieces):
         everyones = channel.all_messages([saved.encode(piece) for piece in loaded], device)
         total = with_pieces(
             accumulator, total, (saved.decode(piece) for pieces in everyones for piece in pieces), device
-        )  # type: ignore[assignment, arg-type]
+        )
     if np.sum(columns.surplus) > 0:
-        total = accumulator.add_faults(total, faults.one("padding", device))  # type: ignore[assignment, arg-type]
-    return total  # type: ignore[return-value]
+        total = accumulator.add_faults(total, faults.one("padding", device))
+    return cast(State, total)
 
 
 def _sums_across_ranks(header: NDArray[np.float64], state: Tensor, channel: Channel) -> tuple[NDArray[Any], Tensor]:
@@ -115,5 +129,6 @@ def _counting(rows: NDArray[Any]) -> list[bool]:
         [Fingerprint(*header[:3], row[width:].reshape(2, -1)) for header, row in zip(headers, rows, strict=True)]
     )
     # A rank with no rows in this epoch has not yet dropped those of the last one.
-    restart = max(header.restarted for header in headers)
-    return [not copy and not 0 < header.newest < restart for header, copy in zip(headers, copies, strict=True)]
+    restart, began = max(header.restarted for header in headers), max(header.began for header in headers)
+    outdated = [0 < header.newest < max(restart, began * header.may_be_dropped) for header in headers]
+    return [not (is_copy or is_outdated) for is_copy, is_outdated in zip(copies, outdated, strict=True)]

@@ -23,7 +23,7 @@ class _TrainersLoader(LoaderProxy[Any]):
         vars(self)["evidence"] = Evidence(layout, shorten)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """Pass for the loader, so that code which asks what `trainer.val_dataloaders` is acts alike on all ranks."""
         return type(self.wrapped_loader)
 
@@ -117,3 +117,12 @@ class TrainerLoops:
 def has_length(loader: Any) -> bool:
     """Whether `len` works on a loader. A `DataLoader` has the method even if its data set has not."""
     return isinstance(loader, Sized) and isinstance(getattr(loader, "dataset", loader), Sized)
+
+
+def start_from_the_first_batch(loop: Any) -> None:
+    """Make a validation that a checkpoint broke off run whole.
+
+    Lightning starts its loader again, but counts the batches before the break as done, and so never reaches the last.
+    """
+    loop._data_fetcher.fetched -= loop.batch_progress.current.ready
+    loop.batch_progress.reset_on_run()

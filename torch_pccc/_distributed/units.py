@@ -34,7 +34,10 @@ def grouping(loop: Loop, batch: Batch, reader: Reader) -> Grouping:
         if rows % samples == 0 and any(True for _ in could_be_labels):
             return Grouping(rows // samples, not labels.are_the_batchs_own() and ~labels.in_order())
         if layout.ranks > 1 and rows == layout.ranks * samples:
-            return Grouping(1, ~labels.hold_the_batch_at(layout.rank, layout.ranks))
+            # Gathered labels repeat the batch by chance now and then, and stacked views of it always do.
+            stacked = labels.repeat_the_batch(layout.ranks) & loop.always_stacked.get(reader.serial, True)
+            loop.always_stacked[reader.serial] = stacked
+            return Grouping(1, ~labels.hold_the_batch_at(layout.rank, layout.ranks) | (stacked & loop.at_last_batch))
         if layout.ranks > 1 and loop.at_last_batch and rows == layout.real_in_last_round:
             return Grouping()  # gathered, and trimmed of the repeats
     # A step that lags may bring a full batch while the short last one is in hand.

@@ -47,7 +47,7 @@ class Slots:
 
     def labels(self, state: Sums) -> Tensor:
         """Return checksums of each slot's labels and weights, by which two epochs are known to share their rows."""
-        sums = [state.slot_sums[..., self.delta.z_fields.spans[name]] for name in self.delta.statistic.label_sums]
+        sums = [state.slot_sums[..., self.delta.z_fields.spans[name]] for name in self.delta.statistic.label_only_sums]
         by_class = [field @ torch.arange(1, field.shape[2] + 1, device=field.device).double().sqrt() for field in sums]
         return torch.stack([state.slot_rows[..., 0], *by_class])
 

@@ -41,7 +41,7 @@ class Statistic(ABC):
     # Pairs of sums, the wider one first, whose products over the units `limits` needs.
     crossed: tuple[tuple[str, str], ...] = ()
     # The sums that depend on labels and weights alone, which two models must share to be paired.
-    label_sums: tuple[str, ...] = ()
+    label_only_sums: tuple[str, ...] = ()
     # Whether the first of the `smooth_sums` is Σw·y, which has a single entry for a row with one class index.
     starts_with_one_hot = False
 

@@ -49,7 +49,10 @@ def as_array(name: str, data: Any) -> NDArray[Any]:
 
 
 def check_alignment(**inputs: Any) -> None:
-    """Refuse pandas inputs that pair up one way by position and another way by index."""
+    """Refuse tables and series that pair up one way by position, and another way by column name or index."""
+    columns = [(name, names) for name, data in inputs.items() if (names := column_names(data))]
+    for (name, names), (other_name, others) in combinations(columns, 2):
+        check_column_order(name, names, other_name, others)
     pandas = sys.modules.get("pandas")
     if pandas is None:
         return
@@ -63,6 +66,21 @@ def check_alignment(**inputs: Any) -> None:
                 f"disagree. Match them by index with `{other_name}.loc[{name}.index]`, "
                 "or by position with `.to_numpy()`."
             )
+
+
+def column_names(data: Any) -> list[str]:
+    """Return the names of a table's columns, unless it is no table or they are only pandas' default numbers."""
+    names = getattr(data, "column_names", None) or getattr(data, "columns", ())
+    return [] if type(names).__name__ == "RangeIndex" else [str(name) for name in names]
+
+
+def check_column_order(name: str, names: list[str], other_name: str, others: list[str]) -> None:
+    """Refuse two lists of the same class names in different orders."""
+    if names != others and sorted(names) == sorted(others):
+        raise ValueError(
+            f"The columns of `{name}` name the same classes as `{other_name}` in another order, so position and name "
+            f"disagree. Select them in the order of `{other_name}`, or match them by position with `.to_numpy()`."
+        )
 
 
 def _stacked(name: str, tensors: Any) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_pccc._input.arrays import Data, as_array, as_tensor, check_alignment
+from torch_pccc._input.arrays import Data, as_array, as_tensor, check_alignment, check_column_order, column_names
 from torch_pccc._input.labels import holds_numbers
 from torch_pccc._input.rules import Rules
 from torch_pccc._input.shapes import Arrangement, Coding, arrange, arrange_per_row, same_but_for_ones
@@ -138,6 +138,9 @@ def _with_cluster(batch: Batch, cluster: Data) -> Batch:
 def _encoded(rules: Rules, preds: Data, target: Data) -> tuple[Tensor, Tensor]:
     """Turn label values into class indices: in `target`, and in `preds` if those are hard predictions."""
     assert rules.labels is not None
+    for name, data in (("preds", preds), ("target", target)):
+        if names := column_names(data):
+            check_column_order(name, names, "labels", [str(value) for value in rules.labels.values])
     try:
         p = as_tensor("preds", preds)
     except TypeError:

@@ -38,12 +38,20 @@ class Suspicion:
         if not self._fault:
             self.cleared = True
         elif batch.preds.is_cpu and has_values(batch.preds):
-            first = batch.preds[(0, slice(None, 16), *[0] * (batch.preds.ndim - 2))].tolist()
+            first_position = (0,) * (batch.preds.ndim - 2)
+            first = batch.preds[(0, slice(None, 16), *first_position)].tolist()
             self.cleared = self._fault == "probabilities_as_logits" and not all(0 <= x <= 1.001 for x in first)
             self.cleared = self.cleared or not all(self._fits(block) for block in blocks(batch, block_limit(batch)))
-        elif self._batches <= 4 or self._batches.bit_count() == 1:  # a few glances, however long the epoch
+        elif _is_glanced_at(self._batches):
             alike = self._fits(next(blocks(batch, _GLANCE)))
             self._alike = alike if self._alike is None else alike & self._alike.to(alike.device)
+
+    def passes_over(self, rows: int) -> bool:
+        """Count a batch on an accelerator in place of `watch`, unless it is one of those that are glanced at."""
+        if self._alike is None or _is_glanced_at(self._batches + 1):
+            return False
+        self._batches, self._rows = self._batches + 1, self._rows + rows
+        return True
 
     def faults(self, device: torch.device) -> Tensor | None:
         """Return the fault counts, or None if the input is known to be sound."""
@@ -63,6 +71,11 @@ class Suspicion:
         one_hot = _are_probability_vectors(block.target, 2)
         scores = self._rules.from_logits or self._rules.any_scores
         return one_hot if scores else one_hot & _are_probability_vectors(block.preds, 2)
+
+
+def _is_glanced_at(batch_number: int) -> bool:
+    """The powers of two make a few glances, however long the epoch."""
+    return batch_number.bit_count() == 1
 
 
 def _are_probability_vectors(values: Tensor, axis: int) -> Tensor:

@@ -23,7 +23,7 @@ def read_input(
     batch, arrangement = read_batch(rules, preds, target, weight, cluster)
     if arrangement.ambiguous:
         raise ValueError(AMBIGUOUS_AXIS)
-    rules = rules._replace(classes=batch.coding.classes)
+    rules = rules._replace(classes=int(batch.coding.classes))  # under `jit.trace` a size is a tensor
     check_whole_input(batch, rules)
     return batch, rules
 

@@ -1,13 +1,14 @@
 """Telling ordinary tensors from those of a transform or a tracer. PyTorch's private names for that stay here."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -80,9 +81,11 @@ def without_subclass(tensor: Tensor) -> Tensor:
         return tensor.as_subclass(Tensor)
 
 
-def outside_transforms() -> AbstractContextManager[None]:
+@contextmanager
+def outside_transforms() -> Iterator[None]:
     """Suspend the running transforms, so that a state can be changed from inside one."""
-    return cast(AbstractContextManager[None], torch._C._DisableFuncTorch())
+    with temporarily_clear_interpreter_stack():
+        yield
 
 
 def on_ordinary_tensors(function: Function) -> Function:
@@ -108,6 +111,6 @@ def unwrapped(data: Any) -> Any:
                 "Use `functional.pccc` or `functional.brier_score` there, or call it outside."
             )
         if _functorch.is_functionaltensor(data):
-            torch._sync(data)
+            torch._sync(data)  # type: ignore[attr-defined, no-untyped-call]
         data = _functorch.get_unwrapped(data)
     return data

@@ -12,7 +12,7 @@ from torch_pccc._input.extremes import known_within
 from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
 from torch_pccc._input.rules import Rules
 
-Marks = dict[str, Tensor]
+FaultMasks = dict[str, Tensor]
 """For each kind of fault that was looked for, the entries that have it."""
 
 
@@ -24,7 +24,7 @@ class Screened(NamedTuple):
     kept: Tensor | None  # None if every entry counts
     weight: Tensor | None  # 0 where an entry does not count; None if every entry counts once
     unit_weights: bool  # whether every weight is 0 or 1
-    marks: Marks
+    marks: FaultMasks
 
 
 class Values(NamedTuple):
@@ -34,7 +34,7 @@ class Values(NamedTuple):
     y: Tensor
     w: Tensor  # axis 1 has size 1, unless each label has its own weight; so has that of `counted`
     counted: Tensor  # 1 where `w` is above 0, and 0 elsewhere
-    marks: Marks
+    marks: FaultMasks
 
 
 def values_of(block: Batch, rules: Rules) -> Values:
@@ -100,7 +100,7 @@ def as_real(preds: Tensor) -> Tensor:
     return preds.float() if preds.is_floating_point() and preds.itemsize <= 4 else preds.double()
 
 
-def improbable_preds(p: Tensor, rules: Rules, totals: Tensor | None = None) -> Marks:
+def improbable_preds(p: Tensor, rules: Rules, totals: Tensor | None = None) -> FaultMasks:
     """Mark the predictions that are NaN, and those that should be probabilities and are not.
 
     `totals` are the sums over the classes, if the caller has them.
@@ -115,7 +115,7 @@ def improbable_preds(p: Tensor, rules: Rules, totals: Tensor | None = None) -> M
     return {} if wrong is None else {"preds": wrong, "nan": totals.isnan()}
 
 
-def joined(marks: Marks, more: Marks) -> Marks:
+def joined(marks: FaultMasks, more: FaultMasks) -> FaultMasks:
     """Return the marks of two checks on the same entries."""
     return marks | {name: mask | marks[name] if name in marks else mask for name, mask in more.items()}
 
@@ -134,7 +134,7 @@ def _comparable(preds: Tensor) -> Tensor:
 
 def _weighed(
     block: Batch, target: Tensor, rules: Rules, dtype: torch.dtype
-) -> tuple[Tensor | None, Tensor | None, Marks]:
+) -> tuple[Tensor | None, Tensor | None, FaultMasks]:
     """Return which entries count, their weights, and the marks of weights that are not allowed."""
     kept = None if rules.ignored_code is None else target != rules.ignored_code
     if kept is not None and rules.task == "multiclass" and not block.coding.target_is_indices:

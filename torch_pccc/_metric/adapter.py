@@ -1,5 +1,6 @@
-"""A `Meter` as a TorchMetrics `Metric`. With `base.py` and `scalars.py`, this is all that touches its private names."""
+"""A `Meter` as a TorchMetrics `Metric`. Only this folder touches its private names."""
 
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -156,12 +157,17 @@ class StreamingMetric(BareMetric, Generic[Record]):
         return ax.figure, ax
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).get("_arguments", {}).items())
+        parameters = inspect.signature(type(self)).parameters
+        arguments = ", ".join(
+            f"{name}={value!r}"
+            for name, value in vars(self).get("_arguments", {}).items()
+            if name in parameters and repr(value) != repr(parameters[name].default)
+        )
         return f"{type(self).__name__}({arguments[:300]})"
 
     def _has_cached_record(self) -> bool:
         # Nothing is cached across ranks: an idle rank cannot know that another has new rows, and would not wait.
-        if self._meter.record is None or not self.compute_with_cache or self._syncs or progress.part is not None:
+        if self._meter.record is None or not self.compute_with_cache or self._syncs or progress.phase is not None:
             return False
         self._meter.note_reading()
         return True
@@ -274,6 +280,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
             if meter is not None and name in ("drop_padding", "process_group"):
                 meter.drop_padding, meter.group = self.drop_padding, self.process_group
             return
+        assert meter is not None
         lender = _Loan.lender()
         if lender is not None and lender is not meter and (id(value) == _Loan.identity or lender is meter.leader):
             meter.follow(lender)
@@ -289,7 +296,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
         elif len(incoming) and (isinstance(incoming, list) or incoming.any()):  # otherwise an unused slot of Running
             raise ValueError("The state to merge was cast to a lower precision. Keep its wrapper from `.to(dtype)`.")
 
-    @property  # type: ignore[override]
+    @property
     def _update_count(self) -> int:
         return self._meter.updates
 

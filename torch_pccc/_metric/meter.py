@@ -15,7 +15,7 @@ from torch_pccc._input.batch import Batch, read_batch
 from torch_pccc._input.familiar import Familiar, form_of
 from torch_pccc._input.shapes import Arrangement
 from torch_pccc._metric import gradient
-from torch_pccc._metric.life import Life, Part, progress
+from torch_pccc._metric.life import Life, Phase, progress
 from torch_pccc._metric.stream import StepValues, Stream
 from torch_pccc._state.accumulator import Accumulator, Record
 
@@ -39,7 +39,7 @@ class Meter(Generic[Record]):
         self.stream, self.life, self.updates = Stream(self.accumulator, device, self.group), life, 0
         self.step_values = StepValues({})
         self._familiar: Familiar | None = None
-        self._familiar_in: tuple[Any, Part | None] = None, None  # the stream and the part of a run that it holds for
+        self._familiar_in: tuple[Any, Phase | None] = None, None  # the stream and the phase of a run that it holds for
         self.record: Any = None  # of the rows as they are now, if it has been worked out
         self.leader: Meter[Any] | None = None  # the member of a collection whose rows these are a copy of
 
@@ -70,10 +70,10 @@ class Meter(Generic[Record]):
         """Add a batch, and return one of its own values: over all ranks, if there is a `channel`."""
         if tracing.only_operations_count():
             self._update_from_inside_a_transform(inputs)
-            batch, _ = read_batch(self.accumulator.rules, *inputs)
+            whole, _ = read_batch(self.accumulator.rules, *inputs)
             if not differentiable:
-                tracing.require_values(batch.preds, "This metric")
-            return self._by_definition(batch, field)
+                tracing.require_values(whole.preds, "This metric")
+            return self._by_definition(whole, field)
         with self.lock:
             familiar = self._recognised(inputs)
             batch, doubts = self._admitted(inputs) if familiar is None else (familiar.batch(*inputs[:3]), {})  # type: ignore[arg-type]
@@ -107,7 +107,7 @@ class Meter(Generic[Record]):
     def across_ranks(self, channel: Channel, faults: list[str] | None = None) -> Any:
         """Return the state of all ranks' rows. Every rank must call this."""
         life = (self.leader or self).life
-        return self.stream.across_ranks(channel, faults or (), life.newest, life.restarted)
+        return self.stream.across_ranks(channel, faults or (), life.age, copies_count=not self.drop_padding)
 
     def drop_finished_rows(self) -> None:
         """Forget the loaded rows of an epoch that was over, since another is beginning."""
@@ -122,7 +122,7 @@ class Meter(Generic[Record]):
         preds, target, weight, cluster = inputs
         if familiar is None or cluster is not None or form_of(preds, target, weight) != familiar.form:
             return None
-        if self._familiar_in != (stream, progress.part) or self.life.spent or familiar.device != stream.device:
+        if self._familiar_in != (stream, progress.phase) or self.life.spent or familiar.device != stream.device:
             return None
         if not (stream.is_settled and running.pass_whole(self.reader)):
             return None
@@ -147,10 +147,10 @@ class Meter(Generic[Record]):
             running.note_use()
         accumulator.check(batch)
 
-        if (life := self.life.next_life(progress.part)) is not None:
+        if (life := self.life.next_life(progress.phase)) is not None:
             self._begin(life, self.stream.device)
-        if progress.part is not None:
-            self.life.parts.add(progress.part)
+        if progress.phase is not None:
+            self.life.phases.add(progress.phase)
         stream = self.stream
         if stream.loaded:
             self.drop_finished_rows()
@@ -170,7 +170,7 @@ class Meter(Generic[Record]):
         if inputs[3] is None and self.accumulator.rules.labels is None:
             self._familiar, self._familiar_in = (
                 Familiar.of(inputs[:3], batch, arrangement),
-                (self.stream, progress.part),
+                (self.stream, progress.phase),
             )
 
     def _step_values(
@@ -184,7 +184,7 @@ class Meter(Generic[Record]):
         if batch is not None:
             self.stream.add(batch.detached())
             alone.add(batch.detached())
-        state = alone.own_rows() if channel is None else alone.across_ranks(channel)
+        state = alone.own_rows() if channel is None else alone.across_ranks(channel, copies_count=not self.drop_padding)
         return StepValues(accumulator.headline(state), lambda: accumulator.details(state))
 
     def _update_from_inside_a_transform(self, inputs: Inputs) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_pccc._distributed import merge
 from torch_pccc._distributed.collectives import Channel, place
+from torch_pccc._distributed.merge import NO_AGE, Age
 from torch_pccc._distributed.replicas import Sample
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
@@ -65,12 +66,14 @@ class Stream(Generic[Record]):
 
     @property
     def is_settled(self) -> bool:
-        """Whether a batch on the stream's device needs only adding, with nothing to learn from it or attach to it."""
-        return self._suspicion.cleared and self._sample.full and not self.accumulator.needs_row_ids
+        """Whether a batch on the stream's device needs only adding, with nothing to sample from it or attach to it."""
+        return self._sample.full and not self.accumulator.needs_row_ids
 
     def add_familiar(self, familiar: Familiar, preds: Tensor, target: Tensor, weight: Tensor | None) -> None:
         """Add an input of a form that a settled stream has just been given."""
         self._count(familiar.size)
+        if not (self._suspicion.cleared or self._suspicion.passes_over(len(preds))):
+            self._suspicion.watch(familiar.batch(preds, target, weight))
         if is_small(familiar.size, familiar.is_cpu, self.accumulator.has_kernel):
             self._backlog.put_familiar(familiar, preds, target, weight)
             if self._backlog.full:
@@ -162,13 +165,13 @@ class Stream(Generic[Record]):
         return state
 
     def across_ranks(
-        self, channel: Channel, faults_too: Iterable[str] = (), newest: int = 0, restarted: int = 0
+        self, channel: Channel, faults_too: Iterable[str] = (), age: Age = NO_AGE, copies_count: bool = False
     ) -> Any:
         """Return the state of all ranks' rows. Every rank must call this."""
         self._flush()
         if self._state is not None:
             self._state = self.accumulator.compact(self._state)
-        remarks = merge.Remarks(self._sample, self.surplus, newest, restarted)
+        remarks = merge.Remarks(Sample() if copies_count else self._sample, self.surplus, age)
         state, loaded = self.own_rows(faults_too), list(self.loaded.values())
         return merge.across_ranks(self.accumulator, state, remarks, loaded, channel, self.device)
 

@@ -1,10 +1,11 @@
 """Mistakes in how a Trainer's program uses the metrics, found from what it logs."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torchmetrics import MetricCollection
 
 from torch_pccc._metric.adapter import StreamingMetric
 from torch_pccc._metric.scalars import Scalar
@@ -37,9 +38,14 @@ def check_monitors(trainer: Any) -> None:
                 )
 
 
-def warn_of_unread(metrics: list[StreamingMetric[Any]]) -> bool:
+def warn_of_unread(metrics: Sequence[StreamingMetric[Any]], module: torch.nn.Module) -> bool:
     """Warn if an evaluation called a metric and nothing has read its epoch value since. Return whether one did."""
     unread = [metric for metric in metrics if metric._meter.was_called_in is not None]
+    # A collection calls all of its members, and reading one of them is enough.
+    for collection in (part for part in module.modules() if unread and isinstance(part, MetricCollection)):
+        members = {id(member) for member in collection.modules() if isinstance(member, StreamingMetric)}
+        if members - set(map(id, unread)):
+            unread = [metric for metric in unread if id(metric) not in members]
     if unread:
         warnings.warn(
             f"An evaluation loop called {unread[0]!r} on its batches, but never read its epoch value. If the batch "

@@ -5,9 +5,9 @@ import itertools
 import re
 from typing import Any
 
-from torch_pccc._distributed.trainer_loops import TrainerLoops, has_length
+from torch_pccc._distributed.trainer_loops import TrainerLoops, has_length, start_from_the_first_batch
 from torch_pccc._metric import trainer_checks
-from torch_pccc._metric.life import Part, Progress, progress
+from torch_pccc._metric.life import Phase, Progress, progress
 from torch_pccc._metric.saving import ENTRY, SavableMetric
 
 _next_epoch = itertools.count(1).__next__
@@ -27,26 +27,31 @@ class TrainerRun:
         )
         self._loops = TrainerLoops(trainer, shorten, self._allows_empty and self._metrics_sync)
         self._roll_call = trainer_checks.RollCall(trainer, 0)
-        self._training: Part | None = None
-        self._evaluation = Part(0, None)
+        self._training: Phase | None = None
+        self._evaluation = Phase(0, None)
         self._has_warned = False
         self._outer = vars(progress).copy()  # a hook of another Trainer may have started this one
         vars(progress).update(vars(Progress(hooks=progress.hooks + 1)))
-        progress.lightning_is_reading = lambda: progress.part is not None and module._current_fx_name is None
+        progress.lightning_is_reading = lambda: progress.phase is not None and module._current_fx_name is None
 
     def close(self, failed: bool) -> None:
         """End the run."""
         self._loops.close()
         if failed:  # a checkpoint that is saved now must still know which epoch was broken off
-            progress.part, progress.lightning_is_reading = None, bool
+            progress.phase, progress.lightning_is_reading = None, bool
         else:
             vars(progress).update(self._outer, hooks=progress.hooks + 1)
             self._warn_of_unread()
 
+    @property
+    def is_in_training_epoch(self) -> bool:
+        """Whether a training epoch has begun and not yet ended."""
+        return progress.open_training_epoch is not None
+
     def start_training_epoch(self, loaders: list[Any]) -> None:
         """Begin a training epoch, or continue one from a checkpoint."""
         is_resumed = self._trainer.fit_loop.epoch_loop.batch_progress.current.completed > 0
-        self._training = Part(_next_epoch(), 0, is_resumed=is_resumed)
+        self._training = Phase(_next_epoch(), 0, is_resumed=is_resumed)
         progress.open_training_epoch = self._training.epoch
         self._loops.start_training(loaders)
         self._move_to(self._training._replace(loader=None))
@@ -78,7 +83,9 @@ class TrainerRun:
         self._warn_of_unread()
         self._metrics = self._find_metrics()
         self._drop_finished_rows()
-        self._evaluation = Part(_next_epoch(), None, self._trainer.sanity_checking)
+        if self._metrics and self._trainer.validating:
+            start_from_the_first_batch(self._trainer._active_loop)
+        self._evaluation = Phase(_next_epoch(), None, self._trainer.sanity_checking)
         progress.open_evaluation = self._evaluation.epoch
         serials = {metric._meter.reader.serial for metric in self._metrics}
         self._loops.start_evaluation(loaders, "dataloader_iter" in inspect.signature(step).parameters, serials)
@@ -126,8 +133,8 @@ class TrainerRun:
     def _find_metrics(self) -> list[SavableMetric[Any]]:
         return [module for module in self._module.modules() if isinstance(module, SavableMetric)]
 
-    def _move_to(self, part: Part | None) -> None:
-        progress.part = part
+    def _move_to(self, phase: Phase | None) -> None:
+        progress.phase = phase
         progress.hooks += 1
 
     def _drop_finished_rows(self) -> None:
@@ -135,7 +142,7 @@ class TrainerRun:
             metric._meter.drop_finished_rows()
 
     def _warn_of_unread(self) -> None:
-        self._has_warned = self._has_warned or trainer_checks.warn_of_unread(self._metrics)
+        self._has_warned = self._has_warned or trainer_checks.warn_of_unread(self._metrics, self._module)
         for metric in self._metrics:
             metric._meter.was_called_in = None
 

@@ -24,10 +24,10 @@ _MANY_CLASSES = 64
 _MOST_SCANNED = 6 * 2**20
 
 # These were tuned on an H100.
-POSITIONS_TILE, POSITIONS_WARPS = 1024, 4
+POSITIONS_TILE, POSITIONS_WARPS = 512, 4
 COLUMNS_TILE, COLUMNS_WIDTH, COLUMNS_WARPS = 8, 1024, 4
 LABELS_TILE, LABELS_WARPS = 512, 4
-PROGRAMS_PER_PROCESSOR = 16
+PROGRAMS_PER_PROCESSOR = 32
 
 Launch = Callable[[Tensor, Batch], None]
 
@@ -124,7 +124,7 @@ def _plan_labels(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: W
         passes.sum_labels, statistic, forms, TILE=tile, WIDTH=width, SHARED_WEIGHTS=shared, num_warps=warps
     )
     tiles = walk.outers * triton.cdiv(walk.inners, tile)
-    sum_labels = passes.sum_labels[(min(tiles, programs // 2),)]
+    sum_labels = passes.sum_labels[(min(tiles, programs // 4),)]
     steps = (*_position_steps(walk), *(steps.of_class for steps in _all_steps(walk)))
     return lambda state, batch: sum_labels(
         state, batch.preds, batch.target, batch.weight, tiles, walk.inners, *steps, **settings

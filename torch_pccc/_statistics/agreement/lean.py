@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_pccc._input import blocks, faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.rules import Rules
-from torch_pccc._input.values import Marks, Screened, activated, improbable_preds, joined, screen
+from torch_pccc._input.values import FaultMasks, Screened, activated, improbable_preds, joined, screen
 from torch_pccc._state.scatter import sums_by_index
 
 # With fewer classes than this, the CPU is quicker with each class's predictions side by side, and one-hot labels.
@@ -73,7 +73,7 @@ def _sets_the_label_aside(block: Batch) -> bool:
 
 def _sums_of_residuals(
     block: Batch, screened: Screened, rules: Rules, pooled: bool, over: list[int], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], Marks]:
+) -> tuple[dict[str, Tensor], FaultMasks]:
     """Sum r = p − y, with a label for each class."""
     y, w = screened.target, screened.weight
     if block.coding.target_is_indices:
@@ -102,7 +102,7 @@ def _sums_of_residuals(
 
 def _sums_beside_the_label(
     block: Batch, screened: Screened, rules: Rules, pooled: bool, over: list[int], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], Marks]:
+) -> tuple[dict[str, Tensor], FaultMasks]:
     """Sum with class indices, building no one-hot matrix.
 
     With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label).

@@ -26,7 +26,7 @@ class AgreementStatistic(Statistic):
     estimates = ("pccc", "brier", "brier_skill")
     smooth_sums = ("y", "w", "rr", "ry", "yy", "r")
     crossed = (("r", "r"), ("r", "w"), ("w", "w"))
-    label_sums = ("w", "y")
+    label_only_sums = ("w", "y")
 
     def __init__(self, rules: Rules, options: Options) -> None:
         super().__init__(rules)

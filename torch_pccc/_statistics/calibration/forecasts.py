@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.tracing import has_values
-from torch_pccc._input.values import Marks, Screened, as_real, improbable_preds, joined, one_hot, screen
+from torch_pccc._input.values import FaultMasks, Screened, as_real, improbable_preds, joined, one_hot, screen
 from torch_pccc._statistics.calibration.options import CalibrationOptions
 
 
@@ -19,7 +19,7 @@ class Forecasts(NamedTuple):
     y: Tensor
     w: Tensor | None  # None if every entry counts once
     loss: Tensor  # of each position over all classes, or for multilabel of each entry; it may be infinite
-    marks: Marks
+    marks: FaultMasks
 
 
 def forecasts_of(block: Batch, options: CalibrationOptions, with_loss: bool = True) -> Forecasts:
@@ -49,7 +49,9 @@ def _binary_loss(x: Tensor, p: Tensor, y: Tensor, from_logits: bool) -> Tensor:
     return x.abs().neg_().exp_().log1p_() + _times(other_side, x.abs())
 
 
-def _of_classes(screened: Screened, options: CalibrationOptions, indices: bool) -> tuple[Tensor, Tensor, Tensor, Marks]:
+def _of_classes(
+    screened: Screened, options: CalibrationOptions, indices: bool
+) -> tuple[Tensor, Tensor, Tensor, FaultMasks]:
     x, target = as_real(screened.preds), screened.target
     likeliest = _likeliest(x)
     top = x.gather(1, likeliest)

@@ -63,7 +63,8 @@ def moves_of(found: Placed, unit_of_row: NDArray[np.int64], units: int) -> AucMo
     index = unit_of_row.take(found.order) + units * (found.marks > 0)
     weights = abs(found.marks).astype(np.float64)
     moves = weights * placements(found.table).take(found.cells)
-    return AucMoves(*(np.bincount(index, values, 2 * units).reshape(2, units) for values in (moves, weights)))
+    sums = (np.bincount(index, values, 2 * units).astype(np.float64, copy=False) for values in (moves, weights))
+    return AucMoves(*(by_unit.reshape(2, units) for by_unit in sums))
 
 
 class WeightedMoves:

@@ -68,7 +68,7 @@ class RowAccumulator(Accumulator[Scores, Ranking]):
         )
 
     def tidied(self, state: Scores) -> Scores:
-        """Keep the pieces few, by joining the small ones."""
+        """Keep the chunks few, by joining the small ones."""
         if len(state.rows) < MOST_PIECES:
             return state
         large = 2 * sum(rows.nbytes for rows in state.rows) / MOST_PIECES
@@ -98,7 +98,7 @@ class RowAccumulator(Accumulator[Scores, Ranking]):
             else:
                 rows.append(Rows(*rest[:2]))
             rest = rest[1 + max(1, sums) :]
-        fresh, settled = (sum(piece.nbytes for piece in pieces) for pieces in (rows, tables))
+        fresh, settled = (sum(chunk.nbytes for chunk in chunks) for chunks in (rows, tables))
         return Scores(counts, tuple(tables), tuple(rows), fresh, settled)
 
     def details(self, state: Scores) -> dict[str, Tensor]:
@@ -126,7 +126,13 @@ class ExactScores(RowAccumulator):
         repetitive = [_is_smaller_as_table(rows) for rows in joined]
         tables = _tables(state.tables, [rows for rows, shrinks in zip(joined, repetitive, strict=True) if shrinks])
         waiting = tuple(rows for rows, shrinks in zip(joined, repetitive, strict=True) if not shrinks)
-        return Scores(state.faults, tables, waiting, 0, sum(piece.nbytes for piece in (*tables, *waiting)))
+        return Scores(
+            state.faults,
+            tables,
+            waiting,
+            0,
+            sum(table.nbytes for table in tables) + sum(rows.nbytes for rows in waiting),
+        )
 
     def compact(self, state: Scores) -> Scores:
         tables = _tables(state.tables, _joined(state.rows))
@@ -170,17 +176,17 @@ class ExactScores(RowAccumulator):
         return tables[0] if len(tables) == 1 else on_one_scale(*tables)
 
 
-def _joined(pieces: Iterable[Rows]) -> list[Rows]:
+def _joined(chunks: Iterable[Rows]) -> list[Rows]:
     """Concatenate the rows of each type."""
     alike: dict[tuple[torch.dtype, torch.dtype], list[Rows]] = {}
-    for rows in pieces:
+    for rows in chunks:
         alike.setdefault((rows.scores.dtype, rows.marks.dtype), []).append(rows)
     return [concatenated(same) for same in alike.values()]
 
 
-def _tables(tables: Sequence[Table], pieces: Sequence[Rows]) -> tuple[Table, ...]:
+def _tables(tables: Sequence[Table], chunks: Sequence[Rows]) -> tuple[Table, ...]:
     """Return one table of real scores and one of integers, where there are any. Neither type holds the other."""
-    every = [*tables, *map(tabulate, pieces)]
+    every = [*tables, *map(tabulate, chunks)]
     if len(every) == 1:
         return (every[0],)
     kinds = ([table for table in every if table.scores.is_floating_point() == real] for real in _KINDS.values())
@@ -189,5 +195,5 @@ def _tables(tables: Sequence[Table], pieces: Sequence[Rows]) -> tuple[Table, ...
 
 def _is_smaller_as_table(rows: Rows) -> bool:
     """Whether scores repeat enough for that: a column takes about four times the memory of a row."""
-    scores = np.sort(rows.scores.numpy()) if rows.scores.is_cpu else rows.scores.sort().values
+    scores: Any = np.sort(rows.scores.numpy()) if rows.scores.is_cpu else rows.scores.sort().values
     return bool(4 * (scores[1:] != scores[:-1]).sum() < len(scores))

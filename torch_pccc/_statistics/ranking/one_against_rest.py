@@ -106,7 +106,7 @@ class _Sorted:
         at, above = (torch.searchsorted(scores, queries, right=right).numpy() for right in (False, True))
         starts = np.zeros((len(bounds), 2 * bounds.shape[1] + 2), np.int64)
         starts[:, 1:-1:2], starts[:, 2:-1:2], starts[:, -1:] = np.where(is_repeat, above, at), above, self.number
-        return np.minimum(starts, self.number)
+        return np.asarray(np.minimum(starts, self.number))
 
     def weight_below(self, places: Matrix) -> Matrix:
         """Return the weight of the scores before each place."""

@@ -16,7 +16,7 @@ from torch_pccc._input.batch import Batch
 from torch_pccc._input.blocks import block_limit, row_blocks
 from torch_pccc._input.extremes import known_within
 from torch_pccc._input.tracing import materialised
-from torch_pccc._input.values import Marks, as_real, improbable_preds, joined, one_hot, screen
+from torch_pccc._input.values import FaultMasks, as_real, improbable_preds, joined, one_hot, screen
 from torch_pccc._state.shortcut import Replaceable
 from torch_pccc._statistics.ranking.options import RankingOptions
 
@@ -56,9 +56,9 @@ def mark(batch: Batch, options: RankingOptions) -> Marked:
     if not batch.size:
         shape = (0,) if options.binary else (batch.coding.classes, 0)
         return Marked(Rows(*(batch.preds.new_empty(shape, dtype=kind) for kind in (torch.float32, torch.int8))), None)
-    pieces = [_marked_block(block, options) for block in row_blocks(batch, block_limit(batch))]
-    counts = [piece.faults for piece in pieces if piece.faults is not None]
-    return Marked(concatenated([piece.rows for piece in pieces]), sum(counts[1:], counts[0]) if counts else None)
+    chunks = [_marked_block(block, options) for block in row_blocks(batch, block_limit(batch))]
+    counts = [chunk.faults for chunk in chunks if chunk.faults is not None]
+    return Marked(concatenated([chunk.rows for chunk in chunks]), sum(counts[1:], counts[0]) if counts else None)
 
 
 def concatenated(parts: Sequence[Rows]) -> Rows:
@@ -86,7 +86,7 @@ def _marked_block(block: Batch, options: RankingOptions) -> Marked:
     marks = events.to(torch.int8).mul_(2).sub_(1)
     if "nan" in found:
         marks = marks * ~found["nan"]
-    if not unit_weights:
+    if weight is not None and not unit_weights:
         marks = marks * weight
     elif kept is not None:
         marks = marks * kept
@@ -94,7 +94,7 @@ def _marked_block(block: Batch, options: RankingOptions) -> Marked:
     return Marked(rows, faults.counted(found, scores) if found else None)
 
 
-def _scores(preds: Tensor, options: RankingOptions) -> tuple[Tensor, Marks]:
+def _scores(preds: Tensor, options: RankingOptions) -> tuple[Tensor, FaultMasks]:
     rules = options.rules
     # Widening is exact, and NumPy sorts float32 fastest.
     scores = preds.long() if options.binary and not preds.is_floating_point() else as_real(preds)

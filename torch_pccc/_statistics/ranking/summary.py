@@ -65,7 +65,7 @@ def of_table(table: Table, options: RankingOptions, diverged: bool = False, spre
         tied,
         concordant + discordant + tied,
         count,
-        **{name: to_tensor(value) for name, value in values.items()},
+        **{name: to_tensor(value) for name, value in values.items()},  # type: ignore[arg-type]
         _thresholds=Thresholds(scores, mass, options.bin_width, options.rules.from_logits and not options.bin_width),
     )
 
@@ -117,7 +117,7 @@ def moves_of_average(
     weights, total, units = formulas.class_shares(pairs[0], average), WeightedMoves(), number_of_units(unit_of_row)
     aucs = formulas.shares(pairs[0])["auc"] - (formulas.shares(pairs[1])["auc"] if len(pairs) > 1 else 0)
     mean = formulas.averaged(aucs, weights)
-    for k in np.flatnonzero(weights > 0):
+    for k in np.flatnonzero(weights > 0).tolist():
         moves, *others = (auc_interval.moves_of(placed(rows.of_class(k)), unit_of_row, units) for rows in models)
         total.add(moves.minus(others[0]) if others else moves, weights[k])
         if average == "weighted":
