@@ -101,6 +101,8 @@ def drawn_cases(seed, world):
     for index in range(42):
         options = {"shuffle": rng.random() < 0.5, "num_workers": int(rng.random() < 0.15)}
         options["persistent_workers"] = bool(options["num_workers"]) and rng.random() < 0.5
+        # Forking is Linux's usual way. These ranks would otherwise start a new interpreter for each worker.
+        options["multiprocessing_context"] = "fork" if options["num_workers"] else None
         name, way = list(STEPS)[index % len(STEPS)], rng.choice(["loop", "loop", "validate", "fit"])
         yield name, way, rng.randint(world, 45), rng.choice([1, 2, 3, 4, 7]), options
 

@@ -3,6 +3,8 @@
 One batch can look that way by chance, so a stream refuses only if no batch has shown otherwise.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -38,8 +40,8 @@ class Suspicion:
         if not self._fault:
             self.cleared = True
         elif batch.preds.is_cpu and has_values(batch.preds):
-            first_position = (0,) * (batch.preds.ndim - 2)
-            first = batch.preds[(0, slice(None, 16), *first_position)].tolist()
+            first_position: tuple[Any, ...] = (0, slice(None, 16), *[0] * (batch.preds.ndim - 2))
+            first = batch.preds[first_position].tolist()
             self.cleared = self._fault == "probabilities_as_logits" and not all(0 <= x <= 1.001 for x in first)
             self.cleared = self.cleared or not all(self._fits(block) for block in blocks(batch, block_limit(batch)))
         elif _is_glanced_at(self._batches):
@@ -74,8 +76,8 @@ class Suspicion:
 
 
 def _is_glanced_at(batch_number: int) -> bool:
-    """The powers of two make a few glances, however long the epoch."""
-    return batch_number.bit_count() == 1
+    """The second batch and the powers of four make a few glances, however long the epoch."""
+    return batch_number == 2 or (batch_number.bit_count() == 1 and batch_number.bit_length() % 2 == 1)
 
 
 def _are_probability_vectors(values: Tensor, axis: int) -> Tensor:

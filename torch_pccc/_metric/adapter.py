@@ -280,12 +280,11 @@ class StreamingMetric(BareMetric, Generic[Record]):
             if meter is not None and name in ("drop_padding", "process_group"):
                 meter.drop_padding, meter.group = self.drop_padding, self.process_group
             return
-        assert meter is not None
-        lender = _Loan.lender()
+        lender, holds_loaded_rows = _Loan.lender(), bool(meter.stream.loaded)
         if lender is not None and lender is not meter and (id(value) == _Loan.identity or lender is meter.leader):
             meter.follow(lender)
-        elif not (lender is meter and meter.stream.loaded) and _is_whole(value):  # ClasswiseWrapper would cast it
-            meter.stream, meter.record = meter.stream.holding(meter.accumulator.from_tensors(value)), None
+        elif not (lender is meter and holds_loaded_rows) and _is_whole(value):  # ClasswiseWrapper would cast it
+            meter.hold(meter.accumulator.from_tensors(value))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         incoming, meter = incoming_state[self._name], self._meter

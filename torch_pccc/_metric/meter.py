@@ -55,6 +55,11 @@ class Meter(Generic[Record]):
         with self.lock:
             self.stream, self.leader, self.record = leader.stream.copy(self.accumulator), leader, None
 
+    def hold(self, state: Any) -> None:
+        """Replace the rows with those of a state that a wrapper hands back."""
+        with self.lock:
+            self.stream, self.record = self.stream.holding(state), None
+
     def update(self, inputs: Inputs) -> None:
         """Add a batch."""
         if tracing.only_operations_count():
