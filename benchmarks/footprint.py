@@ -34,7 +34,8 @@ def _peak_of_update(numba):
     dispatch.WORK_BEFORE_COMPILING = 0
     logits, target = torch.empty(8, 512, 50_257, dtype=torch.bfloat16).normal_(), torch.randint(50_257, (8, 512))
     metric = PCCC("multiclass", 50_257, from_logits=True, ignore_index=-100)
-    metric.update(logits[:1, :2].mT, target[:1, :2])  # loads the code, which is not the update's memory
+    metric.update(logits[:1, :2].mT, target[:1, :2])
+    metric.compute()  # empties the backlog and so loads the code, which is not the update's memory
     Path("/proc/self/clear_refs").write_text("5")  # Linux: restart the high-water mark
     before = _resident("VmRSS")
     metric.update(logits.mT, target)
