@@ -269,3 +269,49 @@ def test_flattened_tokens_get_the_interval_of_their_sentences_and_filtered_ones_
     close(on_ranks(world, with_an_interval, "flattened"), [by_sentence] * world, 1e-8)
     for name in ("filtered", "each sentence", "two views"):
         assert all("`cluster=`" in message for message in on_ranks(world, with_an_interval, name))
+
+
+def short_loop_cases(world):
+    """Loaders of one or two small batches, whose labels say little about their order."""
+    rng = random.Random(world)
+    for seed in range(60):
+        size = rng.choice([2, 3, 4])
+        number = rng.choice([1, 2]) * size * world - rng.randint(1, world - 1)
+        preds, grades = torch.rand(2, number, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+        yield preds, (grades * rng.choice([1.2, 2, 4])).long(), size, rng.choice(["copies", "thresholds"])
+
+
+def short_loops(rank, reorders):
+    outcomes = []
+    for preds, grades, size, labelling in short_loop_cases(dist.get_world_size()):
+        grades = grades.clamp(max=1) if labelling == "copies" else grades
+        rows, metric = list(zip(preds, grades, strict=True)), make("binary")
+        for p, y in without_padding(DataLoader(rows, size, sampler=DistributedSampler(rows))):
+            order = p.argsort() if reorders else slice(None)
+            metric.update(p[order], (y.float() if labelling == "copies" else y > 0)[order])
+        outcomes.append(error_of(metric.compute) or metric.summary().brier)
+    return outcomes
+
+
+@pytest.mark.parametrize("reorders", [False, True])
+@pytest.mark.parametrize("world", [2, 3])
+def test_a_reordering_that_the_labels_hide_is_never_silently_wrong(world, reorders):
+    first, *others = on_ranks(world, short_loops, reorders)
+    assert all(repr(other) == repr(first) for other in others)
+    for (preds, grades, _, _), found in zip(short_loop_cases(world), first, strict=True):
+        if isinstance(found, str):
+            assert reorders
+            assert "shorten=True" in found
+        else:
+            close(found, (preds - (grades > 0).double()).square().mean())
+
+
+def with_dropout(rank):
+    rows, metric = [(0.5, index % 3 == 0) for index in range(199)], make("binary")
+    for p, y in without_padding(DataLoader(rows, 10, sampler=DistributedSampler(rows))):
+        metric.update(p * torch.rand(len(p)), y.float())
+    return metric.summary().count
+
+
+def test_predictions_may_be_random_where_the_labels_show_their_order():
+    assert on_ranks(2, with_dropout) == [199, 199]

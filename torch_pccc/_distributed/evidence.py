@@ -15,6 +15,8 @@ from torch_pccc._distributed.last_batch import Collation, LastBatch
 from torch_pccc._distributed.samplers import Layout
 
 _MOST_LOOKS = 32
+# Labels that changed this often from one sample to the next cannot have stayed in order by chance.
+_TELLING_CHANGES = 16
 
 
 class _Look(NamedTuple):
@@ -26,6 +28,7 @@ class _Look(NamedTuple):
     earlier: bool  # they are those of the batch before
     held: bool  # they hold the batch where a gather would put it
     stacked: bool  # they are the batch once for each rank
+    changes: int  # from one sample to the next
 
 
 @dataclass
@@ -38,15 +41,22 @@ class Habit:
     derives_labels: bool = False  # they are no tensor of the batch, so any likeness to one is chance
     is_gathered: bool = False  # it is given the batches of all ranks
     lags: bool = False  # it is given an earlier batch
+    _changes: int = 0
     _looks: list[tuple[bool, Tensor]] = field(default_factory=list)
     _derived: DerivedLabels = field(default_factory=DerivedLabels)
+
+    @property
+    def is_known_to_keep_order(self) -> bool:
+        """Whether its labels varied enough that a reordering would have shown."""
+        return self._changes >= _TELLING_CHANGES and not self.misplaces
 
     def look(self, labels: GivenLabels, earlier: GivenLabels, layout: Layout) -> None:
         """Compare an update's labels with the batch. The answers wait on the device for `conclude`."""
         if self.misplaces or len(self._looks) >= _MOST_LOOKS or labels.are_the_batchs_own():
             return
         among_others = labels.hold_the_batch_at(layout.rank, layout.ranks), labels.repeat_the_batch(layout.ranks)
-        answers = torch.stack([labels.in_order(), labels.reordered(), earlier.in_order(), *among_others])
+        orders = labels.in_order(), labels.reordered(), earlier.in_order()
+        answers = torch.stack([*orders, *among_others, labels.changes()])
         self._looks.append((len(labels.target) > labels.samples, answers))
         self._derived.note(labels)
 
@@ -57,6 +67,7 @@ class Habit:
             return
         answers = torch.stack([answer.to(looks[0][1].device) for _, answer in looks]).tolist()
         seen = [_Look(flat, *answer) for (flat, _), answer in zip(looks, answers, strict=True)]
+        self._changes += sum(look.changes for look in seen)
         strays = [look for look in seen if not look.in_order]
         # A few labels can match by chance, so every look must agree.
         self.is_gathered |= all(look.held for look in strays) and any(not look.stacked for look in strays)
@@ -120,11 +131,14 @@ class Evidence:
         return self.comes_late or any(habit.splits or self.misplaces(habit) for habit in habits)
 
     def _measure(self, batch: Any) -> None:
+        sizes = self.sizes
         for path, tensor in tensors_in(batch):
-            sizes = {"rows": len(tensor)}
+            rows = tensor.shape[0]
+            sizes[path, "rows"] += rows
             if not tensor.is_floating_point():
-                sizes |= {"entries": tensor.numel(), "shifted": tensor.numel() - len(tensor)}
+                sizes[path, "entries"] += tensor.numel()
+                sizes[path, "shifted"] += tensor.numel() - rows
                 if tensor.is_cpu and not self.habits:  # counting takes a pass, which a plain step is spared
                     values = tensor.numpy()
-                    sizes |= {"unmasked": int((values != 0).sum()), "unignored": int((values >= 0).sum())}
-            self.sizes.update({(path, way): size for way, size in sizes.items()})
+                    sizes[path, "unmasked"] += int((values != 0).sum())
+                    sizes[path, "unignored"] += int((values >= 0).sum())

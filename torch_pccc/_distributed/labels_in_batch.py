@@ -14,21 +14,23 @@ from torch import Tensor
 from torch_pccc._input.arrays import as_tensor
 
 Path = tuple[Any, ...]
+_DEEPEST = 4
 
 
-def tensors_in(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    """Yield each tensor of a loader's batch that has an axis, with the keys that lead to it."""
+def tensors_in(batch: Any, path: Path = ()) -> list[tuple[Path, Tensor]]:
+    """Return each tensor of a loader's batch that has an axis, with the keys that lead to it."""
     if isinstance(batch, Tensor):
-        if batch.ndim and batch.layout is torch.strided and not batch.is_nested and not batch.is_complex():
-            yield path, as_tensor("batch", batch)
-    elif isinstance(batch, np.ndarray):
-        if batch.ndim and batch.dtype.kind in "biuf":
-            yield path, as_tensor("batch", batch)
-    elif isinstance(batch, list | tuple) and batch and all(isinstance(item, Number) for item in batch):
-        yield from tensors_in(np.array(batch), path)
-    elif len(path) < 4:
-        for key, item in _items(batch):
-            yield from tensors_in(item, (*path, key))
+        if not batch.ndim or batch.layout is not torch.strided or batch.is_nested or batch.is_complex():
+            return []
+        return [(path, batch if type(batch) is Tensor else as_tensor("batch", batch))]
+    if isinstance(batch, np.ndarray):
+        return [(path, as_tensor("batch", batch))] if batch.ndim and batch.dtype.kind in "biuf" else []
+    may_be_numbers = isinstance(batch, list | tuple) and batch and type(batch[0]) is not Tensor
+    if may_be_numbers and all(isinstance(item, Number) for item in batch):
+        return tensors_in(np.array(batch), path)
+    if len(path) == _DEEPEST:
+        return []
+    return [found for key, item in _items(batch) for found in tensors_in(item, (*path, key))]
 
 
 def _items(batch: Any) -> Any:
@@ -104,6 +106,16 @@ class GivenLabels(NamedTuple):
         flat = self.target.reshape(-1)
         tails = (tensor for tensor in self.tensors if len(tensor) == self.samples and 0 < tensor.numel() <= len(flat))
         return self._any(self._equal(flat[-tail.numel() :], tail.reshape(-1)).all() for tail in tails)
+
+    def changes(self) -> Tensor:
+        """Count the samples whose labels differ from the next one's. A reordering shows only in those."""
+        by_sample = self.target.reshape(self.samples, -1)
+        return (by_sample[1:] != by_sample[:-1]).any(1).sum()
+
+    def set_apart_the_last(self, samples: int) -> Tensor:
+        """Whether no other sample has the labels of the last few, which therefore cannot have changed places."""
+        checksums = self._by_sample(self.target)
+        return (checksums[:-samples, None] != checksums[-samples:]).all()
 
     def _by_sample(self, tensor: Tensor) -> Tensor:
         """Return a checksum of each sample's labels that ignores their order, so that a flipped image keeps its own."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_pccc._distributed.collectives import Channel, place
+from torch_pccc._distributed.originals import Balance, is_upset
 from torch_pccc._distributed.replicas import Fingerprint, Sample, are_copies
 from torch_pccc._input import faults
 from torch_pccc._state import saved
@@ -40,6 +41,7 @@ class Remarks(NamedTuple):
     sample: Sample = Sample()
     surplus: int = 0  # rows that a sampler of an unknown kind dealt it, beyond an even share
     age: Age = NO_AGE
+    balance: Balance = Balance()
 
 
 class _Header(NamedTuple):
@@ -52,6 +54,10 @@ class _Header(NamedTuple):
     restarted: float
     may_be_dropped: float
     pieces: float
+    unproven: float
+    unmatched_samples: float
+    checksum: float
+    slack: float
 
 
 def with_pieces(
@@ -75,7 +81,8 @@ def across_ranks(
 
     Rows that were loaded from files travel apart, in two more, since several ranks may have loaded the same file.
     """
-    header = _Header(place(channel.group)[0], *remarks.sample.description(), remarks.surplus, *remarks.age, len(loaded))
+    sample, surplus, age, balance = remarks
+    header = _Header(place(channel.group)[0], *sample.description(), surplus, *age, len(loaded), *balance)
     own = np.concatenate([header, accumulator.signature(state).ravel()])
     total: Any
     if isinstance(accumulator, Additive):
@@ -97,7 +104,8 @@ def across_ranks(
         total = with_pieces(
             accumulator, total, (saved.decode(piece) for pieces in everyones for piece in pieces), device
         )
-    if np.sum(columns.surplus) > 0:
+    balances = Balance(*(getattr(columns, name) for name in Balance._fields))
+    if np.sum(columns.surplus) > 0 or is_upset(balances):
         total = accumulator.add_faults(total, faults.one("padding", device))
     return cast(State, total)
 

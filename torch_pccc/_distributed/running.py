@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_pccc._distributed import units
-from torch_pccc._distributed.loop import Kept, Loop, Reader
+from torch_pccc._distributed import originals, repeats, units
+from torch_pccc._distributed.loop import Loop, Reader
 from torch_pccc._input.batch import Batch
 
 # The innermost loop is last. A loop that has ended stays until the next begins, since its rows may yet come.
@@ -22,15 +22,18 @@ class Admitted(NamedTuple):
     batch: Batch
     doubts: dict[str, Tensor | bool]  # by the name of their fault
     surplus: int = 0
+    balance: originals.Balance | None = None
 
 
 def admit(batch: Batch, reader: Reader) -> Admitted:
     """Leave a sampler's repeats out of an update."""
     doubts: dict[str, Tensor | bool] = {}
-    surplus = 0
+    surplus, balance = 0, None
     for loop in _concerned():
         layout, in_hand = loop.evidence.layout, loop.ended is None
-        kept = loop.kept(batch, reader) if layout.has_repeats else Kept(batch.rows)
+        kept = repeats.kept(loop, batch, reader) if layout.has_repeats else repeats.Kept(batch.rows)
+        if originals.is_wanted(loop):
+            balance = originals.balance_of(loop, batch, reader, kept)
         grouping = units.Grouping()
         if in_hand and reader.needs_units and batch.cluster is None:
             grouping = units.grouping(loop, batch, reader)
@@ -43,16 +46,18 @@ def admit(batch: Batch, reader: Reader) -> Admitted:
         for fault, unsure in (("padding", kept.unsure), ("units", grouping.unsure)):
             if unsure is not False:
                 doubts[fault] = unsure | doubts.get(fault, False)
-    return Admitted(batch, doubts, surplus)
+    return Admitted(batch, doubts, surplus, balance)
 
 
-def pass_whole(reader: Reader) -> bool:
-    """Return whether an update can be added as it is, and if so note it."""
+def pass_whole(reader: Reader, rows: int) -> bool:
+    """Return whether `admit` would leave an update of this many rows as it is. If so, note the update."""
     if len(every := loops[:]) != 1:
         return not every
     (loop,) = every
     layout = loop.evidence.layout
-    if layout.repeats or not layout.located or layout.surplus or reader.needs_units:
+    if not layout.located or layout.surplus or reader.needs_units or (layout.originals and originals.is_wanted(loop)):
+        return False
+    if layout.repeats and not (loop.ended is None and repeats.shows_nothing_new(loop, reader, rows)):
         return False
     loop.was_used = True
     return True

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Layout(NamedTuple):
     rank: int = 0
     ranks: int = 1
     real_in_last_round: int = 0  # the samples in all ranks' last batches that are no repeats
+    originals: int = 0  # how many of the first samples are repeated, on any rank
     surplus: int = 0  # samples beyond an even share, from a sampler that cannot be followed
 
     @property
@@ -29,11 +31,11 @@ class Layout(NamedTuple):
 
     def unlocated(self) -> "Layout":
         """Return the layout for a loop in which any repeats cannot be followed."""
-        return self._replace(repeats=0, located=not self.has_repeats)
+        return self._replace(repeats=0, originals=0, located=not self.has_repeats)
 
     def as_trained(self) -> "Layout":
         """Return the layout for a loop whose repeats count."""
-        return self._replace(repeats=0, located=True, surplus=0)
+        return self._replace(repeats=0, originals=0, located=True, surplus=0)
 
 
 def layout_of(loader: Any) -> Layout:
@@ -68,7 +70,8 @@ def _dealt_by_sampler(batcher: Any, collates: bool, dataset: Any) -> Layout:
         return layout.unlocated()
     size, rows = layout.batch_size or 1, len(source)
     if stock and batcher.drop_last and rows % size:  # any repeat goes with the short batch
-        rows, layout = rows - rows % size, layout._replace(repeats=max(0, layout.repeats - rows % size), surplus=0)
+        layout = layout._replace(repeats=max(0, layout.repeats - rows % size), originals=0, surplus=0)
+        rows -= rows % size
     batches = -(-rows // size)
     last_size = rows - (batches - 1) * size
     real = layout.real_in_last_round - (batches - 1) * size * layout.ranks
@@ -87,43 +90,46 @@ def _with_repeats(layout: Layout, sampler: Any, dataset: Any) -> Layout:
     beyond_share = len(sampler) - len(range(rank, size, ranks))
     layout = layout._replace(rank=rank, ranks=ranks, real_in_last_round=size)
     if _iterates_as(sampler, "DistributedSampler", "DistributedSamplerWrapper"):
-        return layout._replace(repeats=max(0, beyond_share))
+        return layout._replace(repeats=max(0, beyond_share), originals=int(rank < len(sampler) * ranks - size))
     deals_a_share = abs(beyond_share) <= max(ranks, layout.batch_size or 1) and len(sampler) != size
     if not deals_a_share or _iterates_as(sampler, "SequentialSampler", "RandomSampler"):
         return layout
-    is_repeat = _simulated(sampler, rank, ranks, size)
-    if is_repeat is None:
+    dealt = _dealt_to_each_rank(sampler, ranks)
+    if dealt is None or len(set(itertools.chain(*dealt))) != size:  # the sampler knows its rank in some other way
         return layout._replace(surplus=beyond_share)
+    is_repeat, counts = _which_came_before(dealt, rank), Counter(itertools.chain(*dealt))
     repeats = sum(is_repeat)
-    return (
-        layout._replace(repeats=repeats)
-        if all(is_repeat[len(is_repeat) - repeats :])
-        else layout._replace(located=False)
-    )
+    if not all(is_repeat[len(is_repeat) - repeats :]):
+        return layout._replace(located=False)
+    real = dealt[rank][: len(is_repeat) - repeats]
+    originals = sum(1 for _ in itertools.takewhile(lambda index: counts[index] == 2, real[: layout.batch_size]))
+    return layout._replace(repeats=repeats, originals=originals)
 
 
-def _simulated(sampler: Any, rank: int, ranks: int, size: int) -> list[bool] | None:
-    """Run a custom sampler as each rank would, and return which of this rank's indices have come before.
-
-    Return None unless the ranks then cover the data, since the sampler must know its rank in some other way.
-    """
+def _dealt_to_each_rank(sampler: Any, ranks: int) -> list[list[int]] | None:
+    """Run a custom sampler as each rank would, if it has a `rank` to set and yields indices."""
     if "rank" not in getattr(sampler, "__dict__", {}):
         return None
     dealt = []
-    for other in range(ranks):
+    for rank in range(ranks):
         twin = copy.copy(sampler)
-        twin.rank = other
-        dealt.append(list(twin))
-    if not all(hasattr(index, "__index__") for index in dealt[rank]):
-        return None
-    seen: set[int] = set()
+        twin.rank = rank
+        indices = list(twin)
+        if not all(hasattr(index, "__index__") for index in indices):
+            return None
+        dealt.append(list(map(int, indices)))
+    return dealt
+
+
+def _which_came_before(dealt: list[list[int]], rank: int) -> list[bool]:
+    """Return, for each of one rank's indices, whether it was dealt out earlier, as the ranks take turns."""
+    seen: set[int | None] = set()
     is_repeat = []
     for round_ in itertools.zip_longest(*dealt):
-        for other, index in enumerate(round_):
-            if index is not None:
-                is_repeat += [int(index) in seen] * (other == rank)
-                seen.add(int(index))
-    return is_repeat if len(seen) == size else None
+        if round_[rank] is not None:
+            is_repeat.append(round_[rank] in seen or round_[rank] in round_[:rank])
+        seen.update(round_)
+    return is_repeat
 
 
 def _dealt_by_accelerate(shard: Any, batches: int) -> Layout:
@@ -137,7 +143,9 @@ def _dealt_by_accelerate(shard: Any, batches: int) -> Layout:
         return Layout(True, size, rank=rank, ranks=ranks)
     real = len(inner.sampler) % (size * ranks) or size * ranks
     repeats = size - min(size, max(0, real - rank * size))
-    return Layout(True, size, batches, size, repeats, True, rank, ranks, real)
+    # With less than one round of data the first rows come round several times, and are not followed.
+    originals = min(size, max(0, size * ranks - real - rank * size)) if batches > 1 else 0
+    return Layout(True, size, batches, size, repeats, True, rank, ranks, real, originals)
 
 
 def _deals_to_ranks(sampler: object) -> bool:

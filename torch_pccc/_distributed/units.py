@@ -21,8 +21,8 @@ def grouping(loop: Loop, batch: Batch, reader: Reader) -> Grouping:
     layout, rows, samples = loop.evidence.layout, batch.rows, loop.samples
     if not layout.collates or not samples:
         return Grouping()
-    given_before = loop.rows_given[reader.serial] if threading.get_ident() == loop.thread else 0
-    loop.rows_given[reader.serial] += rows
+    given_before = loop.rows_given.get(reader.serial, 0) if threading.get_ident() == loop.thread else 0
+    loop.rows_given[reader.serial] = loop.rows_given.get(reader.serial, 0) + rows
     if rows + given_before <= samples:
         return Grouping()
     if not given_before:

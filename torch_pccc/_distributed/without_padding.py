@@ -66,7 +66,7 @@ def _follow_zipped(loop: Loop) -> None:
             continue
         mine, theirs = loop.evidence, other.evidence
         if mine.layout != theirs.layout and (mine.layout.has_repeats or theirs.layout.has_repeats):
-            mine.layout = theirs.layout = mine.layout._replace(repeats=0, located=False)
+            mine.layout = theirs.layout = mine.layout._replace(repeats=0, originals=0, located=False)
         loop.was_used |= other.was_used
         mine.habits = theirs.habits
         mine.comes_late = theirs.comes_late = mine.comes_late or theirs.comes_late

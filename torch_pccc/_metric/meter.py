@@ -129,7 +129,7 @@ class Meter(Generic[Record]):
             return None
         if self._familiar_in != (stream, progress.phase) or self.life.spent or familiar.device != stream.device:
             return None
-        if not (stream.is_settled and running.pass_whole(self.reader)):
+        if not (stream.is_settled and running.pass_whole(self.reader, familiar.form[0][0])):
             return None
         self.updates += 1
         self.record = None
@@ -143,11 +143,12 @@ class Meter(Generic[Record]):
                 "`cluster=` in `update` needs `PCCC` or `BrierScore` with `confidence` and `keep_units=True`. "
                 "The one-call forms take it for every statistic."
             )
-        batch, arrangement = read_batch(accumulator.rules, *inputs)
+        given, arrangement = read_batch(accumulator.rules, *inputs)
+        batch = given
         doubts: dict[str, Tensor | bool] = {}
-        surplus = 0
+        surplus, balance = 0, None
         if running.loops and self.drop_padding:
-            batch, doubts, surplus = running.admit(batch, self.reader)
+            batch, doubts, surplus, balance = running.admit(batch, self.reader)
         elif running.loops:
             running.note_use()
         accumulator.check(batch)
@@ -162,12 +163,14 @@ class Meter(Generic[Record]):
         self.updates, self.record, self.leader = self.updates + 1, None, None
         if surplus:
             stream.surplus = surplus
+        if balance is not None:
+            stream.balances += (balance,)
         if doubts:
             stream.move(batch.preds.device)
             stream.add_doubts(doubts)
         if arrangement.shown_axis is not None:
             stream.settle_class_axis(arrangement.shown_axis)
-        if running.pass_whole(self.reader):
+        if batch is given:
             self._get_familiar(inputs, batch, arrangement)
         return stream.decided(batch) if arrangement.ambiguous else batch, doubts
 

@@ -7,7 +7,7 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from torch_pccc._distributed import merge
+from torch_pccc._distributed import merge, originals
 from torch_pccc._distributed.collectives import Channel, place
 from torch_pccc._distributed.merge import NO_AGE, Age
 from torch_pccc._distributed.replicas import Sample
@@ -40,7 +40,8 @@ class Stream(Generic[Record]):
     def __init__(self, accumulator: Accumulator[Any, Record], device: torch.device, group: Any = None) -> None:
         self.accumulator, self.device = accumulator, device
         self.loaded: dict[str, saved.Piece] = {}  # rows from files, which other ranks may have loaded too
-        self.surplus = 0
+        self.surplus = 0  # rows that a sampler of an unknown kind dealt this rank, beyond an even share
+        self.balances: tuple[originals.Balance, ...] = ()  # one for each loop that had repeats
         self._group = group
         self._rank, self._ranks = 0, 1
         self._state: Any = None  # made when first needed
@@ -171,7 +172,8 @@ class Stream(Generic[Record]):
         self._flush()
         if self._state is not None:
             self._state = self.accumulator.compact(self._state)
-        remarks = merge.Remarks(Sample() if copies_count else self._sample, self.surplus, age)
+        balance = originals.summed(self.balances)
+        remarks = merge.Remarks(Sample() if copies_count else self._sample, self.surplus, age, balance)
         state, loaded = self.own_rows(faults_too), list(self.loaded.values())
         return merge.across_ranks(self.accumulator, state, remarks, loaded, channel, self.device)
 
