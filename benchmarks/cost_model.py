@@ -15,7 +15,7 @@ from torch_pccc import PCCC
 LAUNCH_SECONDS, BYTES_PER_SECOND = 6e-6, 3e12
 # These touch only the entries that their indices name.
 _INDEXED = ("gather", "scatter_", "scatter_add_", "index_add_")
-_NO_LAUNCH = ("empty", "new_empty", "empty_like", "scalar_tensor", "_unsafe_view")
+_NO_LAUNCH = ("empty", "new_empty", "empty_like", "_unsafe_view")
 
 
 class Costs(TorchDispatchMode):
@@ -60,7 +60,7 @@ def _peers_epoch(batch, number, ignored):
             if ignored:
                 _ = target != -100
                 preds, target = (tensor[: len(tensor) * 9 // 10].clone() for tensor in (preds, target))
-            peer.update(preds.softmax(1), target)
+            peer.update(preds.float().softmax(1), target)  # in bf16 its sums would have three digits
     return costs
 
 
@@ -91,11 +91,12 @@ def cost_model(device, rng):
 
 def forward_launches():
     """Yield (what, value, unit, most allowed)."""
-    for confidence in (None, 0.95):
-        metric = PCCC("multiclass", 1000, from_logits=True, confidence=confidence).to("meta")
+    for logits, confidence in ((True, None), (True, 0.95), (False, None)):
+        metric = PCCC("multiclass", 1000, from_logits=logits, confidence=confidence).to("meta")
         batch = _meta((256, 1000), torch.float32)
         for _ in range(5):
             metric(*batch)
         with Costs() as costs:
             metric(*batch)
-        yield f"`forward` on 256×1,000{' with `confidence`' if confidence else ''}", costs.launches, "launches", 30
+        what = f"256×1,000 {'logits' if logits else 'probabilities'}{', with `confidence`' if confidence else ''}"
+        yield f"`forward` on {what}", costs.launches, "launches", 30

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from torch_pccc import functional, integrations
 from torch_pccc._distributed.without_padding import without_padding
 from torch_pccc._inference.paired import Comparison, Difference
-from torch_pccc._kernels import dispatch as _dispatch  # noqa: F401  (importing it offers the kernels)
+from torch_pccc._kernels import dispatch as _dispatch
 from torch_pccc._metric import early_trainers as _early_trainers
 from torch_pccc._report.record import Report
 from torch_pccc._statistics.agreement.record import Agreement
@@ -30,4 +30,5 @@ __all__ = [
 ]
 __version__ = version("torch-pccc")
 
+_dispatch.offer_kernels()
 _early_trainers.adopt()

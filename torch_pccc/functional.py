@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_pccc._inference.accumulator import StatisticAccumulator
 from torch_pccc._inference.paired import Comparison, Difference
+from torch_pccc._inference.statistic_state import StatisticAccumulator
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.one_call import read_input, read_models

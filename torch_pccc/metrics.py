@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_pccc._inference.accumulator import StatisticAccumulator
+from torch_pccc._inference.statistic_state import StatisticAccumulator
 from torch_pccc._input.rules import Rules, Task, check_state_size, checked_classes, checked_rules
 from torch_pccc._metric import old_pickles
 from torch_pccc._metric.saving import SavableMetric
@@ -13,7 +13,7 @@ from torch_pccc._statistics.agreement.record import Agreement
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
 from torch_pccc._statistics.calibration import options as calibration
 from torch_pccc._statistics.calibration import summary as calibration_summary
-from torch_pccc._statistics.calibration.accumulator import CalibrationAccumulator
+from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumulator
 from torch_pccc._statistics.calibration.options import CalibrationAverage
 from torch_pccc._statistics.calibration.record import Calibration
 from torch_pccc._statistics.ranking import options as ranking

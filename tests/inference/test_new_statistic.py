@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from ranks import on_ranks
 from samples import chance, close, draw, stream
 from torch_pccc import without_padding
-from torch_pccc._inference.accumulator import StatisticAccumulator
 from torch_pccc._inference.statistic import Statistic
+from torch_pccc._inference.statistic_state import StatisticAccumulator
 from torch_pccc._input.one_call import read_models
 from torch_pccc._input.rules import checked_rules
 from torch_pccc._metric.generic import StatisticMetric

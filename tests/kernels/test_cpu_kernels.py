@@ -1,6 +1,7 @@
 """The fused kernels against the PyTorch definition, and blocks against the whole."""
 
 import itertools
+import math
 import multiprocessing
 
 import numpy as np
@@ -33,7 +34,8 @@ def test_kernels_take_the_hot_cases_and_agree_with_the_definition(task, dtype, m
     from torch_pccc._kernels.cpu import plan
 
     monkeypatch.setattr(plan, "THREAD_WORK", 2000)
-    shapes = [(1, 2, ()), (2500, 3, ()), (70, 131, ()), (3, 5, (31, 19)), (2, 67, (45,)), (40, 49, (2,))]
+    monkeypatch.setattr(plan, "LEAST_SPECIALISED", math.inf)
+    shapes = [(1, 2, ()), (2500, 3, ()), (70, 131, ()), (3, 5, (31, 19)), (2, 67, (45,)), (40, 49, (2,)), (301, 17, ())]
     for (rows, classes, positions), logits, masked, average, classes_last in itertools.product(
         shapes, [False, True], [False, True], ["micro", None], [False, True]
     ):
@@ -51,25 +53,55 @@ def test_kernels_take_the_hot_cases_and_agree_with_the_definition(task, dtype, m
         close(statistic.totals(batch), expected, tolerance)  # the lean form in PyTorch
 
 
+def applied(numba, function, x):
+    """Return a function of vectors at each entry of an array."""
+    from torch_pccc._kernels.cpu.compiler import LANES
+    from torch_pccc._kernels.cpu.memory import load_some, pointer_to, store_some
+
+    @numba.njit
+    def apply(values):
+        out = np.empty_like(values)
+        for i in range(0, len(values), LANES):
+            store_some(pointer_to(out), i, function(load_some(pointer_to(values), i, 1, len(values) - i)), len(out) - i)
+        return out
+
+    return apply(x)
+
+
 @pytest.mark.parametrize(("dtype", "lowest"), [(np.float32, -86), (np.float64, -707)])
 def test_the_exponential_is_within_two_units_in_the_last_place(numba, dtype, lowest):
-    from torch_pccc._kernels.cpu import vector_math
+    from torch_pccc._kernels.cpu.vector_math import exp
 
-    exp = numba.njit(lambda x: [vector_math.exp(value) for value in x])
-    x = np.concatenate([np.linspace(lowest, 0, 20_001), -np.logspace(-30, 0, 200)]).astype(dtype)
-    np.testing.assert_allclose(exp(x), np.exp(x.astype(np.longdouble)), rtol=2 * np.finfo(dtype).eps)
-    np.testing.assert_array_equal(exp(np.array([-np.inf, -1e30, -800, -0.0, np.nan], dtype)), [0, 0, 0, 1, np.nan])
+    x = np.concatenate(
+        [[-np.inf, -1e30, -800, -0.0, np.nan], np.linspace(lowest, 0, 20_001), -np.logspace(-30, 0, 200)]
+    )
+    found = applied(numba, exp, x.astype(dtype))
+    np.testing.assert_array_equal(found[:5], [0, 0, 0, 1, np.nan])
+    np.testing.assert_allclose(found[5:], np.exp(x[5:].astype(dtype).astype(np.longdouble)), 2 * np.finfo(dtype).eps)
+
+
+def test_the_logarithms_keep_their_relative_precision(numba):
+    from torch_pccc._kernels.cpu.vector_math import log, log1p
+
+    x = np.concatenate([np.logspace(-320, 30, 5001), np.linspace(0.5, 2, 5001)])
+    np.testing.assert_allclose(applied(numba, log, x), np.log(x), 1e-15)
+    np.testing.assert_allclose(applied(numba, log1p, x), np.log1p(x), 1e-15)
+    assert applied(numba, log, np.zeros(1)) == -np.inf
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_is_read_exactly(numba, dtype):
-    from torch_pccc._kernels.cpu import memory
+    from torch_pccc._kernels.cpu.compiler import LANES
+    from torch_pccc._kernels.cpu.memory import KINDS, load_as_float64, pointer_to, store
 
-    read = numba.njit(lambda kind, address, out: memory.read(kind, address, 0, 1, out, len(out)))
-    values = torch.arange(-(2**15), 2**15).short().view(dtype)
-    out = np.empty(len(values), np.float32)
-    read(memory.KINDS[dtype], values.data_ptr(), out)
-    np.testing.assert_array_equal(out, values.float().numpy())
+    @numba.njit
+    def read(kind, address, out):
+        for i in range(0, len(out), LANES):
+            store(pointer_to(out), i, load_as_float64(kind, address, i, 1, LANES))
+
+    values, out = torch.arange(-(2**15), 2**15).short().view(dtype), np.empty(2**16)
+    read(KINDS[dtype], values.data_ptr(), out)
+    np.testing.assert_array_equal(out, values.double().numpy())
 
 
 @pytest.mark.usefixtures("backend")

@@ -45,9 +45,28 @@ def test_waiting_batches_are_seen_and_do_not_alias_the_callers_buffers(v, read):
     buffers = [torch.empty_like(tensor) for tensor in batches[0]]
     for batch in batches:
         metric.update(*(buffer.copy_(tensor) for buffer, tensor in zip(buffers, batch, strict=True)))
-    assert metric._meter.stream._backlog
+    assert metric._pipeline.stream._backlog
     buffers[0].fill_(torch.nan)
     close(read(v, metric).compute(), v.expected(*batches))
+
+
+@pytest.mark.usefixtures("backend")
+@every_variant
+def test_one_form_over_many_batches_epochs_and_modes(v):
+    metric, batches = v.new(), [v.data(3, seed) for seed in range(30)]
+    buffers, kept = [torch.empty_like(tensor) for tensor in batches[0]], []
+    for mode, epoch in (
+        (torch.inference_mode, batches),
+        (torch.enable_grad, batches[::-2]),
+        (torch.no_grad, batches[5:]),
+    ):
+        metric.reset()
+        with mode():
+            for batch in epoch:
+                metric.update(*(buffer.copy_(tensor) for buffer, tensor in zip(buffers, batch, strict=True)))
+        kept.append((metric.clone(), v.expected(*epoch)))
+    for twin, expected in kept:
+        close(twin.compute(), expected)
 
 
 @every_variant
@@ -62,11 +81,13 @@ def test_batches_of_changing_types_shapes_and_weights(v):
 @pytest.mark.parametrize("rows", [1, 3000])
 def test_the_backlog_is_bounded(rows):
     metric, batch = make("multiclass"), draw("multiclass", rows)
+    fields = metric._pipeline.accumulator.fields
     for count in range(1, 600):
         metric.update(*batch)
-        waiting = [entry for _, entries in metric._meter.stream._backlog._waiting.values() for entry in entries]
-        assert len(waiting) < backlog.MOST_BATCHES
-        assert sum(entry[0].numel() for entry in waiting) < backlog.CPU_TOTAL
+        summed = 0 if (state := metric._pipeline.stream._state) is None else int(fields.view(state).positions)
+        waiting = count - summed // rows
+        assert waiting < backlog.MOST_BATCHES
+        assert waiting * batch[0].numel() < backlog.CPU_TOTAL
         assert metric.update_count == count
 
 
@@ -74,4 +95,4 @@ def test_a_step_with_narrow_bins_does_not_touch_them_all():
     metric = VARIANTS["concordance"].new(bin_width=1e-6)
     batch = draw("binary", 32)
     close(metric(*batch), VARIANTS["concordance"].expected(batch))
-    assert metric._meter.stream._state is None
+    assert metric._pipeline.stream._state is None

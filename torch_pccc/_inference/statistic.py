@@ -74,6 +74,10 @@ class Statistic(ABC):
         """Return the estimates that are wanted at every step."""
         return self.formula(sums)
 
+    def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
+        """Return the same for one small batch, NaN on faults, if there is a shorter way than through its sums."""
+        return None
+
     def limits(
         self, sums: Sums, values: dict[str, Any], spread: Uncertainty, level: float
     ) -> dict[str, tuple[Any, Any]]:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torch_pccc._inference import accumulator
+from torch_pccc._inference import statistic_state
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.rules import Rules
 from torch_pccc._input.tracing import is_real_memory, needs_gradient, only_operations_count
 from torch_pccc._state.shortcut import Replaceable
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
-from torch_pccc._statistics.calibration import accumulator as calibration
-from torch_pccc._statistics.ranking import formulas, rows, table
+from torch_pccc._statistics.calibration import histogram_state
+from torch_pccc._statistics.ranking import formulas, one_against_rest, rows, table
 
 # Work is counted in elements of a plain sum, of which the definition does about 10⁹ a second. Counting work and not
 # time makes a program switch at the same batch in every run.
@@ -92,8 +92,10 @@ def _has_plain_coding(batch: Batch, rules: Rules) -> bool:
     )
 
 
-def _totals(statistic: Any, state: Tensor, batch: Batch) -> Demand:
-    if not (_is_plain_agreement(statistic) and _has_plain_coding(batch, statistic.rules)):
+def _totals(statistic: Any, state: Tensor | None, batch: Batch) -> Demand:
+    if type(statistic) is not AgreementStatistic or not _has_plain_coding(batch, statistic.rules):
+        return None
+    if statistic.options.costs is not None and not batch.preds.is_cpu:
         return None
     return (state, batch.preds, batch.target, batch.weight), batch.preds.numel()
 
@@ -104,8 +106,24 @@ def _headline(statistic: Any, totals: Tensor) -> Demand:
 
 
 def _marking(batch: Batch, options: Any) -> Demand:
-    is_plain = options.binary and options.bin_width is None and not batch.coding.preds_are_two_columns
-    return ((batch.preds, batch.target, batch.weight), batch.size * _WORK_OF_A_SORTED_ROW) if is_plain else None
+    if options.binary and options.bin_width is None and not batch.coding.preds_are_two_columns:
+        return (batch.preds, batch.target, batch.weight), batch.size * _WORK_OF_A_SORTED_ROW
+    return None if options.rules.from_logits else _marking_classes(batch, options)
+
+
+def _marking_classes(batch: Batch, options: Any) -> Demand:
+    is_plain = (
+        options.rules.task == "multiclass" and options.bin_width is None and _has_plain_coding(batch, options.rules)
+    )
+    return (
+        ((batch.preds, batch.target, batch.weight), batch.size * _WORK_OF_A_SORTED_ROW)
+        if is_plain and batch.size
+        else None
+    )
+
+
+def _pairing_classes(scores: Any, marks: Any, places: Any) -> Demand:
+    return (), scores.size * _WORK_OF_A_SORTED_ROW
 
 
 def _tabulating(unsorted: rows.Rows) -> Demand:
@@ -120,17 +138,29 @@ def _pairing(mass: Any) -> Demand:
     return ((), mass.size * _WORK_OF_A_SORTED_ROW) if isinstance(mass, np.ndarray) and mass.ndim == 2 else None
 
 
-def _calibrating(state_kind: Any, state: Tensor, batch: Batch) -> Demand:
+def _calibrating(state_kind: Any, state: Tensor | None, batch: Batch) -> Demand:
     if state_kind.options.problems > 1 or not _has_plain_coding(batch, state_kind.rules):
         return None
     work = batch.size + batch.target.numel() * 4 * _WORK_OF_A_SORTED_ROW
     return (state, batch.preds, batch.target, batch.weight), work
 
 
-_offer(calibration.add_batch, _calibrating, cpu="cpu.calibration")
-_offer(accumulator.add_totals, _totals, cpu="cpu.agreement", cuda="cuda.agreement")
-_offer(accumulator.headline_of, _headline, cuda="cuda.replay")
-_offer(rows.mark, _marking, cpu="cpu.ranking")
-_offer(table.tabulate, _tabulating, cpu="cpu.ranking")
-_offer(table.merged, _merging, cpu="cpu.ranking")
-_offer(formulas.count_pairs, _pairing, cpu="cpu.ranking")
+def _asking(demand: Callable[..., Demand]) -> Callable[..., Demand]:
+    """Return the demand of asking about a kernel, which is that of adding but has no state and does no work."""
+    return lambda owner, batch: (found := demand(owner, None, batch)) and (found[0], 0)
+
+
+def offer_kernels() -> None:
+    """Give each replaceable definition its kernels. This is the whole list."""
+    _offer(statistic_state.add_totals, _totals, cpu="cpu.agreement", cuda="cuda.agreement")
+    _offer(statistic_state.totals_adder, _asking(_totals), cpu="cpu.agreement")
+    _offer(statistic_state.has_kernel, _asking(_totals), cpu="cpu.agreement", cuda="cuda.agreement")
+    _offer(statistic_state.headline_of, _headline, cuda="cuda.replay")
+    _offer(histogram_state.add_batch, _calibrating, cpu="cpu.calibration")
+    _offer(histogram_state.forecasts_adder, _asking(_calibrating), cpu="cpu.calibration")
+    _offer(rows.mark, _marking, cpu="cpu.ranking")
+    _offer(rows.mark_whole_input, _marking_classes, cpu="cpu.ranking")
+    _offer(one_against_rest.pairs_between_events, _pairing_classes, cpu="cpu.ranking")
+    _offer(table.tabulate, _tabulating, cpu="cpu.ranking")
+    _offer(table.merged, _merging, cpu="cpu.ranking")
+    _offer(formulas.count_pairs, _pairing, cpu="cpu.ranking")

@@ -1,4 +1,4 @@
-"""A `Meter` as a TorchMetrics `Metric`. Only this folder touches its private names."""
+"""A `Pipeline` as a TorchMetrics `Metric`. Only this folder touches its private names."""
 
 import inspect
 import warnings
@@ -17,7 +17,7 @@ from torch_pccc._input.arrays import Data
 from torch_pccc._input.tracing import has_values, traced, uncompiled
 from torch_pccc._metric.base import BareMetric
 from torch_pccc._metric.life import progress
-from torch_pccc._metric.meter import Meter
+from torch_pccc._metric.pipeline import Pipeline
 from torch_pccc._metric.scalars import Logged, Scalar, Scalars
 from torch_pccc._metric.stream import Stream
 from torch_pccc._state.accumulator import Accumulator, Additive, Record, state_name
@@ -28,14 +28,14 @@ _CPU = torch.device("cpu")
 class _Loan:
     """The state that was last taken from a metric. A collection hands it, or a copy, straight to its other members."""
 
-    lender: Callable[[], Meter[Any] | None] = staticmethod(lambda: None)
+    lender: Callable[[], Pipeline[Any] | None] = staticmethod(lambda: None)
     identity = 0
 
 
 class StreamingMetric(BareMetric, Generic[Record]):
     """One result for any ranks, batches and precision."""
 
-    __jit_ignored_attributes__: ClassVar = ["device", "_meter", "_scalars", "_unsynced", "_shared", "_arguments"]
+    __jit_ignored_attributes__: ClassVar = ["device", "_pipeline", "_scalars", "_unsynced", "_shared", "_arguments"]
     __jit_unused_properties__: ClassVar = [
         *Metric.__jit_unused_properties__,
         *("_update_count", "update_count", "update_called", "_forward_cache", "device", "_syncs"),
@@ -63,7 +63,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
         if isinstance(accumulator, Additive):
             self._defaults[name] = zero.expand(accumulator.fields.size)
         del vars(self)[name]
-        self._meter, self._name = Meter(accumulator, device, drop_padding, self.process_group), name
+        self._pipeline, self._name = Pipeline(accumulator, device, drop_padding, self.process_group), name
         self._unsynced: Stream[Record] | None = None
         self._shared, self._iterations = None, 0
         # Lightning logs only the metrics that it finds among the submodules, and looks once.
@@ -83,7 +83,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
         """
         if self._is_synced:
             self._require_unsynced()
-        self._meter.update((preds, target, sample_weight, cluster))
+        self._pipeline.update((preds, target, sample_weight, cluster))
 
     @torch.jit.unused
     @uncompiled
@@ -92,11 +92,11 @@ class StreamingMetric(BareMetric, Generic[Record]):
         self._require_unsynced()
         channel = self._channel() if self.dist_sync_on_step and self.distributed_available_fn() else None
         inputs = preds, target, sample_weight, cluster
-        return self._meter.step(inputs, self._field, bool(self.is_differentiable), channel)
+        return self._pipeline.step(inputs, self._field, bool(self.is_differentiable), channel)
 
     def reset(self) -> None:
         """Forget all rows and faults."""
-        self._meter.reset()
+        self._pipeline.reset()
         vars(self).update(_is_synced=False, _unsynced=None, _shared=None)
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
@@ -116,23 +116,23 @@ class StreamingMetric(BareMetric, Generic[Record]):
         Raises:
             ValueError: If any rank was given wrong values since the last `reset`.
         """
-        meter = self._meter
-        with meter.lock:
+        pipeline = self._pipeline
+        with pipeline.lock:
             if self._has_cached_record():
-                return meter.record  # type: ignore[no-any-return]
-            record: Any = meter.accumulator.summary(self._rows_to_report())
-            meter.record = None if self._syncs or traced() else record
+                return pipeline.record  # type: ignore[no-any-return]
+            record: Any = pipeline.accumulator.summary(self._rows_to_report())
+            pipeline.record = None if self._syncs or traced() else record
         self._warn_if_empty(record.count)
         return record  # type: ignore[no-any-return]
 
     @uncompiled
     def compute(self) -> Tensor:
         """Return the value over all rows on all ranks, in float64. Every rank must call this."""
-        meter = self._meter
-        with meter.lock:
+        pipeline = self._pipeline
+        with pipeline.lock:
             if self._has_cached_record() or traced() or self.device.type == "meta":
                 return self._picked(self.summary(), Logged(self._field))
-            values, count = meter.accumulator.checked_headline(self._rows_to_report())
+            values, count = pipeline.accumulator.checked_headline(self._rows_to_report())
         self._warn_if_empty(count)
         return values[self._field].to(self.device, copy=True)
 
@@ -167,16 +167,16 @@ class StreamingMetric(BareMetric, Generic[Record]):
 
     def _has_cached_record(self) -> bool:
         # Nothing is cached across ranks: an idle rank cannot know that another has new rows, and would not wait.
-        if self._meter.record is None or not self.compute_with_cache or self._syncs or progress.phase is not None:
+        if self._pipeline.record is None or not self.compute_with_cache or self._syncs or progress.phase is not None:
             return False
-        self._meter.note_reading()
+        self._pipeline.note_reading()
         return True
 
     def _rows_to_report(self) -> Any:
-        return self._meter.rows_to_report(self._channel() if self._syncs else None)
+        return self._pipeline.rows_to_report(self._channel() if self._syncs else None)
 
     def _warn_if_empty(self, count: Any) -> None:
-        if not self._meter.updates and not traced():
+        if not self._pipeline.updates and not traced():
             count = torch.as_tensor(count, device=None if isinstance(count, Tensor) else _CPU)
             if has_values(count) and not count.any():
                 warnings.warn(f"`compute` was called on {self!r} before `update`.", stacklevel=4)
@@ -197,10 +197,10 @@ class StreamingMetric(BareMetric, Generic[Record]):
         """Hold the rows of all ranks until `unsync`."""
         if should_sync and (distributed_available or self.distributed_available_fn)():
             self._require_unsynced()
-            meter = self._meter
-            with meter.lock:
-                whole = meter.stream.holding(meter.across_ranks(self._channel(dist_sync_fn, process_group)))
-                self._unsynced, self._is_synced, meter.stream, meter.record = meter.stream, True, whole, None
+            pipeline = self._pipeline
+            with pipeline.lock:
+                whole = pipeline.stream.holding(pipeline.across_ranks(self._channel(dist_sync_fn, process_group)))
+                self._unsynced, self._is_synced, pipeline.stream, pipeline.record = pipeline.stream, True, whole, None
 
     def unsync(self, should_unsync: bool = True) -> None:
         """Go back to this rank's own rows."""
@@ -208,7 +208,12 @@ class StreamingMetric(BareMetric, Generic[Record]):
             if self._unsynced is None:
                 raise TorchMetricsUserError("The metric is not synced.")
             self._unsynced.move(self.device)
-            self._meter.stream, self._meter.record, self._unsynced, self._is_synced = self._unsynced, None, None, False
+            self._pipeline.stream, self._pipeline.record, self._unsynced, self._is_synced = (
+                self._unsynced,
+                None,
+                None,
+                False,
+            )
 
     @contextmanager
     def sync_context(
@@ -240,7 +245,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
         return (value if logged.index_of_class is None else value[logged.index_of_class]).to(self.device, copy=True)
 
     def _step_value(self, logged: Logged) -> Tensor | None:
-        value = self._meter.step_values.get(logged.field)
+        value = self._pipeline.step_values.get(logged.field)
         return value if value is None or logged.index_of_class is None else value[logged.index_of_class]
 
     def _epoch_value(self, logged: Logged) -> Tensor:
@@ -259,8 +264,8 @@ class StreamingMetric(BareMetric, Generic[Record]):
             vars(self).update(_shared=None, _iterations=self._iterations - 1)
 
     def _reset_once(self) -> None:
-        meter = self._meter
-        if meter.updates or meter.stream.loaded or meter.life.reported:
+        pipeline = self._pipeline
+        if pipeline.updates or pipeline.stream.loaded or pipeline.life.reported:
             self.reset()
 
     # What TorchMetrics' wrappers and Lightning expect of a `Metric`.
@@ -268,60 +273,60 @@ class StreamingMetric(BareMetric, Generic[Record]):
     def __getattr__(self, name: str) -> Any:
         if name != vars(self).get("_name"):
             return super().__getattr__(name)
-        with self._meter.lock:
-            state = self._meter.accumulator.to_tensors(self._meter.stream.lent())
-        _Loan.lender, _Loan.identity = weakref.ref(self._meter), id(state)
+        with self._pipeline.lock:
+            state = self._pipeline.accumulator.to_tensors(self._pipeline.stream.lent())
+        _Loan.lender, _Loan.identity = weakref.ref(self._pipeline), id(state)
         return state
 
     def __setattr__(self, name: str, value: Any) -> None:
-        meter = vars(self).get("_meter")
-        if meter is None or name != vars(self).get("_name"):
+        pipeline = vars(self).get("_pipeline")
+        if pipeline is None or name != vars(self).get("_name"):
             super().__setattr__(name, value)
-            if meter is not None and name in ("drop_padding", "process_group"):
-                meter.drop_padding, meter.group = self.drop_padding, self.process_group
+            if pipeline is not None and name in ("drop_padding", "process_group"):
+                pipeline.drop_padding, pipeline.group = self.drop_padding, self.process_group
             return
-        lender, holds_loaded_rows = _Loan.lender(), bool(meter.stream.loaded)
-        if lender is not None and lender is not meter and (id(value) == _Loan.identity or lender is meter.leader):
-            meter.follow(lender)
-        elif not (lender is meter and holds_loaded_rows) and _is_whole(value):  # ClasswiseWrapper would cast it
-            meter.hold(meter.accumulator.from_tensors(value))
+        lender, holds_loaded_rows = _Loan.lender(), bool(pipeline.stream.loaded)
+        if lender is not None and lender is not pipeline and (id(value) == _Loan.identity or lender is pipeline.leader):
+            pipeline.follow(lender)
+        elif not (lender is pipeline and holds_loaded_rows) and _is_whole(value):  # ClasswiseWrapper would cast it
+            pipeline.hold(pipeline.accumulator.from_tensors(value))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
-        incoming, meter = incoming_state[self._name], self._meter
+        incoming, pipeline = incoming_state[self._name], self._pipeline
         if _is_whole(incoming):
-            with meter.lock:
-                meter.stream.merge(meter.accumulator.from_tensors(incoming))
-                meter.updates, meter.record = meter.updates + 1, None
+            with pipeline.lock:
+                pipeline.stream.merge(pipeline.accumulator.from_tensors(incoming))
+                pipeline.updates, pipeline.record = pipeline.updates + 1, None
         elif len(incoming) and (isinstance(incoming, list) or incoming.any()):  # otherwise an unused slot of Running
             raise ValueError("The state to merge was cast to a lower precision. Keep its wrapper from `.to(dtype)`.")
 
     @property
     def _update_count(self) -> int:
-        return self._meter.updates
+        return self._pipeline.updates
 
     @_update_count.setter
     def _update_count(self, count: int) -> None:
-        if "_meter" in vars(self):
-            self._meter.updates = count
+        if "_pipeline" in vars(self):
+            self._pipeline.updates = count
 
     @property  # type: ignore[override]
     def _forward_cache(self) -> Tensor | None:
-        return self._meter.step_values.get(self._field)
+        return self._pipeline.step_values.get(self._field)
 
     @_forward_cache.setter
     def _forward_cache(self, value: None) -> None:
-        """The meter holds it."""
+        """The pipeline holds it."""
 
     @property
     def device(self) -> torch.device:
         """The device of the state, which follows the input."""
-        return self._meter.stream.device
+        return self._pipeline.stream.device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any, **__: Any) -> "StreamingMetric[Record]":
         """Follow the device alone. Every `*-true` precision casts the module, and must not cast the sums."""
         device = fn(torch.empty(0, device=_CPU if self.device.type == "meta" else self.device)).device
-        with self._meter.lock:
-            self._meter.stream.move(_CPU if device.type == "mps" else device)
+        with self._pipeline.lock:
+            self._pipeline.stream.move(_CPU if device.type == "mps" else device)
         return self
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torch_pccc._inference.accumulator import StatisticAccumulator
 from torch_pccc._inference.statistic import Statistic
+from torch_pccc._inference.statistic_state import StatisticAccumulator
 from torch_pccc._metric.saving import SavableMetric
 from torch_pccc._metric.scalars import logged_fields
 

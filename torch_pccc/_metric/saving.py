@@ -60,11 +60,11 @@ class SavableMetric(StreamingMetric[Record]):
             return self.state_dict(prefix=prefix)
 
     def _entry(self) -> saved.Entry:
-        meter = self._meter
+        pipeline = self._pipeline
         whose = (0, 1) if self._is_synced else place(self.process_group)
-        with meter.lock:
-            pieces = meter.stream.pieces(*whose, (meter.leader or meter).life.is_finished)
-        return saved.write(meter.accumulator.name, pieces, *place())
+        with pipeline.lock:
+            pieces = pipeline.stream.pieces(*whose, (pipeline.leader or pipeline).life.is_finished)
+        return saved.write(pipeline.accumulator.name, pieces, *place())
 
     def _load_from_state_dict(
         self,
@@ -76,7 +76,7 @@ class SavableMetric(StreamingMetric[Record]):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        name = self._meter.accumulator.name
+        name = self._pipeline.accumulator.name
         if prefix + ENTRY in state_dict:
             pieces = saved.read(state_dict[prefix + ENTRY], name)
         elif prefix + format_1.HEADER in state_dict:
@@ -88,11 +88,11 @@ class SavableMetric(StreamingMetric[Record]):
         self._hold(pieces)
 
     def _hold(self, pieces: list[saved.Piece]) -> None:
-        stream = self._meter.stream.holding(None)
+        stream = self._pipeline.stream.holding(None)
         stream.load(pieces)
-        self._meter.leader = None
+        self._pipeline.leader = None
         self.reset()
-        self._meter.stream = stream
+        self._pipeline.stream = stream
 
     def _warn_of_missing_ranks(self, pieces: list[saved.Piece]) -> None:
         """Each of as many ranks may load its own file. Any other number of ranks must find its part of them all."""
@@ -125,7 +125,7 @@ class SavableMetric(StreamingMetric[Record]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "arguments" in state else upgraded(state)
         self._rebuild(state)
-        self._hold(saved.read(state["saved"], self._meter.accumulator.name))
+        self._hold(saved.read(state["saved"], self._pipeline.accumulator.name))
         self._update_count = state["updates"]
 
     def _rebuild(self, description: dict[str, Any]) -> None:
@@ -141,7 +141,7 @@ class SavableMetric(StreamingMetric[Record]):
         memo[id(self.process_group)] = self.process_group  # a handle, which cannot be copied
         twin = memo[id(self)] = object.__new__(type(self))
         twin._rebuild(copy.deepcopy(self._description(), memo))
-        with self._meter.lock:
-            twin._meter.stream = (self._unsynced or self._meter.stream).copy()
+        with self._pipeline.lock:
+            twin._pipeline.stream = (self._unsynced or self._pipeline.stream).copy()
         twin._update_count, twin.training = self._update_count, self.training
         return twin

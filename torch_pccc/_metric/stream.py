@@ -13,11 +13,11 @@ from torch_pccc._distributed.merge import NO_AGE, Age
 from torch_pccc._distributed.replicas import Sample
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
-from torch_pccc._input.familiar import Familiar
 from torch_pccc._input.misreading import Suspicion
+from torch_pccc._metric.routine import Routine
 from torch_pccc._state import saved
 from torch_pccc._state.accumulator import Accumulator, Additive, Record
-from torch_pccc._state.backlog import Backlog, is_small
+from torch_pccc._state.backlog import Backlog, Tensors, is_small
 
 
 class StepValues:
@@ -60,40 +60,48 @@ class Stream(Generic[Record]):
     def add(self, batch: Batch) -> None:
         """Add a batch with no graph behind it."""
         batch = self._received(batch)
-        if is_small(batch.size, batch.preds.is_cpu, self.accumulator.has_kernel):
+        if is_small(batch.size, batch.preds.is_cpu):
             self._let_wait(batch)
         else:
             self._state = self.accumulator.add(self._own_state(), batch)
 
     @property
     def is_settled(self) -> bool:
-        """Whether a batch on the stream's device needs only adding, with nothing to sample from it or attach to it."""
-        return self._sample.full and not self.accumulator.needs_row_ids
+        """Whether a batch on the stream's device needs only adding, with nothing to sample from it."""
+        return self._sample.full
 
-    def add_familiar(self, familiar: Familiar, preds: Tensor, target: Tensor, weight: Tensor | None) -> None:
-        """Add an input of a form that a settled stream has just been given."""
-        self._count(familiar.size)
-        if not (self._suspicion.cleared or self._suspicion.passes_over(len(preds))):
-            self._suspicion.watch(familiar.batch(preds, target, weight))
-        if is_small(familiar.size, familiar.is_cpu, self.accumulator.has_kernel):
-            self._backlog.put_familiar(familiar, preds, target, weight)
-            if self._backlog.full:
-                self._flush()
+    def add_routinely(self, routine: Routine, tensors: Tensors, batch: Batch | None = None) -> None:
+        """Add an input of a form that has come before. A stream that is not settled also needs it as a `batch`."""
+        if batch is None:
+            self._received_routinely(routine, tensors)
         else:
-            self._state = self.accumulator.add(self._own_state(), familiar.batch(preds, target, weight))
+            self._received(batch)
+        if routine.adder is not None and routine.adder(self._own_state(), *tensors):
+            return
+        if routine.waits:
+            if self._backlog.full:  # an error has kept it from being emptied
+                self._flush()
+            self._backlog.put_familiar(routine.familiar, tensors, routine.shelf_for(tensors))
+            if not self._backlog.full:
+                return
+            self._flush()
+        else:
+            self._state = self.accumulator.add(self._own_state(), routine.familiar.batch(*tensors).detached())
+        routine.should_ask = True  # that work may have made a kernel worth loading
 
     def step(self, batch: Batch) -> StepValues:
         """Add a batch, and return its own values."""
-        batch, accumulator = self._received(batch), self.accumulator
-        quick = accumulator.for_headline
-        state_dwarfs_it = isinstance(accumulator, Additive) and batch.size < accumulator.fields.size
-        if quick is not accumulator and (is_small(batch.size, batch.preds.is_cpu) or state_dwarfs_it):
-            headline = quick.headline(quick.of(batch))
-            kept = self._let_wait(batch)
-            return StepValues(headline, lambda: accumulator.details(accumulator.of(kept)))
-        alone = accumulator.of(batch)
-        self._state = accumulator.merge(self._own_state(), alone)
-        return StepValues(accumulator.headline(alone), lambda: accumulator.details(alone))
+        return self._stepped(self._received(batch))
+
+    def step_routinely(self, routine: Routine, tensors: Tensors) -> StepValues:
+        """Do as `step`, on an input that `add_routinely` would take."""
+        self._received_routinely(routine, tensors)
+        if routine.adder is not None:
+            alone = self.accumulator.empty(self.device)
+            if routine.adder(alone, *tensors):
+                return self._merged_as_step(alone)
+        routine.should_ask = True
+        return self._stepped(routine.familiar.batch(*tensors).detached())
 
     def settle_class_axis(self, shown: int) -> None:
         """Note which axis a batch showed to be the classes'. Batches that fitted both are read that way."""
@@ -220,6 +228,32 @@ class Stream(Generic[Record]):
             self._rank, self._ranks = place(self._group)
             self._sample = self._sample.extended(batch) if self._ranks > 1 else Sample(full=True)
         return self._with_ids(batch) if self.accumulator.needs_row_ids else batch
+
+    def _received_routinely(self, routine: Routine, tensors: Tensors) -> None:
+        familiar = routine.familiar
+        self._count(familiar.size)
+        if not (self._suspicion.cleared or self._suspicion.passes_over(familiar.rows)):
+            self._suspicion.watch(familiar.batch(*tensors).detached())
+        if routine.should_ask:
+            routine.ask_for_a_kernel(self.accumulator, tensors)
+
+    def _stepped(self, batch: Batch) -> StepValues:
+        """A small batch waits if its headline can be had without its whole state."""
+        accumulator, quick = self.accumulator, self.accumulator.for_headline
+        small = is_small(batch.size, batch.preds.is_cpu)
+        state_dwarfs_it = isinstance(accumulator, Additive) and batch.size < accumulator.fields.size
+        headline = accumulator.headline_of_batch(batch) if small else None
+        if headline is None and quick is not accumulator and (small or state_dwarfs_it):
+            headline = quick.headline(quick.of(batch))
+        if headline is None:
+            return self._merged_as_step(accumulator.of(batch))
+        kept = self._let_wait(batch)
+        return StepValues(headline, lambda: accumulator.details(accumulator.of(kept)))
+
+    def _merged_as_step(self, alone: Any) -> StepValues:
+        accumulator = self.accumulator
+        self._state = accumulator.merge(self._own_state(), alone)
+        return StepValues(accumulator.headline(alone), lambda: accumulator.details(alone))
 
     def _count(self, elements: int) -> None:
         self.accumulator.check_total(self._elements + elements)  # now, and not when the backlog is summed

@@ -40,7 +40,7 @@ def check_monitors(trainer: Any) -> None:
 
 def warn_of_unread(metrics: Sequence[StreamingMetric[Any]], module: torch.nn.Module) -> bool:
     """Warn if an evaluation called a metric and nothing has read its epoch value since. Return whether one did."""
-    unread = [metric for metric in metrics if metric._meter.was_called_in is not None]
+    unread = [metric for metric in metrics if metric._pipeline.was_called_in is not None]
     # A collection calls all of its members, and reading one of them is enough.
     for collection in (part for part in module.modules() if unread and isinstance(part, MetricCollection)):
         members = {id(member) for member in collection.modules() if isinstance(member, StreamingMetric)}

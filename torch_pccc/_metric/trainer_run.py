@@ -87,7 +87,7 @@ class TrainerRun:
             start_from_the_first_batch(self._trainer._active_loop)
         self._evaluation = Phase(_next_epoch(), None, self._trainer.sanity_checking)
         progress.open_evaluation = self._evaluation.epoch
-        serials = {metric._meter.reader.serial for metric in self._metrics}
+        serials = {metric._pipeline.reader.serial for metric in self._metrics}
         self._loops.start_evaluation(loaders, "dataloader_iter" in inspect.signature(step).parameters, serials)
         may_be_idle = self._allows_empty or not all(map(has_length, loaders))
         takes_roll = may_be_idle and self._metrics_sync and not self._trainer.predicting
@@ -118,7 +118,7 @@ class TrainerRun:
         progress.hooks += 1
         if self._trainer.sanity_checking:  # whose values many programs do not read
             for metric in self._metrics:
-                metric._meter.was_called_in = None
+                metric._pipeline.was_called_in = None
         if self._trainer.state.fn == "fit":
             trainer_checks.check_monitors(self._trainer)
 
@@ -139,12 +139,12 @@ class TrainerRun:
 
     def _drop_finished_rows(self) -> None:
         for metric in self._metrics:
-            metric._meter.drop_finished_rows()
+            metric._pipeline.drop_finished_rows()
 
     def _warn_of_unread(self) -> None:
         self._has_warned = self._has_warned or trainer_checks.warn_of_unread(self._metrics, self._module)
         for metric in self._metrics:
-            metric._meter.was_called_in = None
+            metric._pipeline.was_called_in = None
 
 
 def make_entries_whole(module: Any, state_dict: dict[str, Any]) -> None:

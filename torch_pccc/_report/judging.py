@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch_pccc._inference.accumulator import StatisticAccumulator
 from torch_pccc._inference.paired import Difference, Moves, differences
+from torch_pccc._inference.statistic_state import StatisticAccumulator
 from torch_pccc._input.arrays import Data, check_alignment
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.labels import factorise

@@ -1,7 +1,7 @@
 """What a state must provide to be streamed. Nothing here knows of `Metric`, ranks or Lightning."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -16,6 +16,8 @@ from torch_pccc._state.fields import Fields
 
 State = TypeVar("State")
 Record = TypeVar("Record")
+Adder = Callable[[Tensor, Tensor, Tensor, Tensor | None], bool]
+"""Adds predictions, labels and weights of one form to a state in place, or adds nothing and returns False."""
 
 
 class Accumulator(ABC, Generic[State, Record]):
@@ -75,6 +77,10 @@ class Accumulator(ABC, Generic[State, Record]):
     def headline(self, state: State) -> dict[str, Tensor]:
         """Return the cheapest loggable values, NaN on faults, without reading from the device."""
 
+    def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
+        """Return the `headline` of one small batch, if there is a shorter way than through its state."""
+        return None
+
     def details(self, state: State) -> dict[str, Tensor]:
         """Return the loggable values that `headline` leaves out, NaN on faults."""
         return {}
@@ -88,10 +94,9 @@ class Accumulator(ABC, Generic[State, Record]):
         """The cheapest accumulator with the same headline."""
         return self
 
-    @property
-    def has_kernel(self) -> bool:
-        """Whether a kernel has taken over `add`, so that a call costs little."""
-        return False
+    def adder_for(self, batch: Batch) -> Adder | None:
+        """Return a kernel that does what `add` does, for any batch of this one's form, if there is one."""
+        return None
 
     def checked_headline(self, state: State) -> tuple[dict[str, Tensor], int]:
         """Raise as `summary` does, and return the headline and the count, if that is quicker than a whole record."""

@@ -43,9 +43,12 @@ def constant(array: Array) -> Any:
 
 def where(condition: Any, yes: Any, no: Any) -> Any:
     """Choose by entry. NumPy's scalars stay scalars, which are ten times as quick as its arrays."""
-    if type(condition) is np.bool_ and type(yes) is not np.ndarray and type(no) is not np.ndarray:
+    kind = type(condition)
+    if kind is bool and isinstance(yes if condition else no, Tensor):  # which spares a launch
+        return yes if condition else no
+    if (kind is np.bool_ or kind is bool) and type(yes) is not np.ndarray and type(no) is not np.ndarray:
         return np.float64(yes if condition else no)
-    return library(condition).where(condition, yes, no)
+    return torch.where(condition, yes, no) if isinstance(condition, Tensor) else np.where(condition, yes, no)
 
 
 def ratio(top: Any, bottom: Any, defined: Any, otherwise: Any = np.nan) -> Any:
@@ -55,12 +58,32 @@ def ratio(top: Any, bottom: Any, defined: Any, otherwise: Any = np.nan) -> Any:
 
 def at_least(values: Any, bound: Any) -> Any:
     """Return the larger of the two. NaN in `values` stays NaN."""
-    return where(values < bound, bound, values)
+    return values.clamp(min=bound) if isinstance(values, Tensor) else where(values < bound, bound, values)
 
 
 def at_most(values: Any, bound: Any) -> Any:
     """Return the smaller of the two. NaN in `values` stays NaN."""
-    return where(values > bound, bound, values)
+    return values.clamp(max=bound) if isinstance(values, Tensor) else where(values > bound, bound, values)
+
+
+def last_sum(values: Any) -> Any:
+    """Return the sum along the last axis, which for a single column takes no work."""
+    return values[..., 0][()] if values.shape[-1] == 1 else values.sum(-1)
+
+
+def any_of(values: Any) -> Any:
+    """Whether any entry is not 0. NumPy counts them far more quickly than it finds one."""
+    return values.any() if isinstance(values, Tensor) else np.count_nonzero(values) > 0
+
+
+def nan_if(condition: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Return named values as they are, or all as NaN."""
+    if not isinstance(condition, Tensor) and not condition:
+        return values
+    return {
+        name: value.masked_fill(condition, np.nan) if isinstance(value, Tensor) else value * np.nan
+        for name, value in values.items()
+    }
 
 
 def mean_over(values: Any, included: Any) -> Any:

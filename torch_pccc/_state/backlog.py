@@ -11,15 +11,48 @@ from torch_pccc._input.batch import Batch
 from torch_pccc._input.familiar import Familiar
 
 # In elements: the largest batch that waits, and how much may wait in all. Copying a larger batch would cost more than
-# it saves. A CPU kernel has little fixed cost to save, whereas an accelerator copies quickly and launches slowly.
-KERNEL_BATCH, CPU_BATCH, CPU_TOTAL = 2**12, 2**17, 2**19
+# it saves. An accelerator copies quickly and launches slowly.
+CPU_BATCH, CPU_TOTAL = 2**18, 2**20
 DEVICE_BATCH, DEVICE_TOTAL = 2**21, 2**24
 MOST_BATCHES = 256
 
+Tensors = tuple[Tensor, Tensor, Tensor | None]
 
-def is_small(size: int, is_cpu: bool, has_kernel: bool = False) -> bool:
+
+def is_small(size: int, is_cpu: bool) -> bool:
     """Whether a batch of this many elements should wait."""
-    return size <= (DEVICE_BATCH if not is_cpu else KERNEL_BATCH if has_kernel else CPU_BATCH)
+    return size <= (CPU_BATCH if is_cpu else DEVICE_BATCH)
+
+
+class Shelf:
+    """Room for a full backlog of CPU inputs of one form, in which they lie joined already.
+
+    It is used again and again, since freed copies would go back to the system and have to be paged in anew.
+    """
+
+    def __init__(self, familiar: Familiar, tensors: Tensors) -> None:
+        self._familiar, places = familiar, min(MOST_BATCHES, -(-CPU_TOTAL // familiar.size))
+        with torch.inference_mode(False):  # or they would be read-only outside it
+            self._stacks = [
+                None if one is None else torch.empty(places, *one.shape, dtype=one.dtype, device="cpu")
+                for one in tensors
+            ]
+        self._places: list[Any] = []
+
+    def put(self, place: int, preds: Tensor, target: Tensor, weight: Tensor | None) -> None:
+        """Copy an input to the first free place."""
+        if place == len(self._places):
+            self._places.append([None if stack is None else stack[place] for stack in self._stacks])
+        for_preds, for_target, for_weight = self._places[place]
+        for_preds.copy_(preds)
+        for_target.copy_(target)
+        if weight is not None:
+            for_weight.copy_(weight)
+
+    def joined(self, places: int) -> Batch:
+        """Return the inputs in the first places as one batch."""
+        tensors: Any = (None if stack is None else stack[:places].flatten(0, 1) for stack in self._stacks)
+        return self._familiar.batch(*tensors)
 
 
 class Backlog:
@@ -28,11 +61,12 @@ class Backlog:
     def __init__(self) -> None:
         # For each kind of batch: how to make one from its tensors, and the tensors of each that waits.
         self._waiting: dict[Hashable, tuple[Callable[..., Batch], list[tuple[Any, ...]]]] = {}
-        self._size = self._batches = 0
+        self._shelved: dict[Shelf, int] = {}  # how many places of each are taken
+        self.size = self.batches = 0
         self.full = False
 
     def __bool__(self) -> bool:
-        return bool(self._waiting)
+        return self.batches > 0
 
     def put(self, batch: Batch) -> Batch:
         """Keep a copy of a batch, and return that copy."""
@@ -43,10 +77,19 @@ class Backlog:
         self._keep(kind, functools.partial(Batch, coding), copy[1:], copy.size, preds.is_cpu)
         return copy
 
-    def put_familiar(self, familiar: Familiar, preds: Tensor, target: Tensor, weight: Tensor | None) -> None:
+    def put_familiar(self, familiar: Familiar, tensors: Tensors, shelf: Shelf | None) -> None:
         """Keep copies of an input as it was given, to be viewed as a batch only once it is joined."""
-        copies = preds.clone(), target.clone(), None if weight is None else weight.clone()
-        self._keep(familiar, familiar.batch, copies, familiar.size, familiar.is_cpu)
+        preds, target, weight = tensors
+        if familiar.has_graph:
+            preds, target, weight = preds.detach(), target.detach(), None if weight is None else weight.detach()
+        if shelf is None:
+            copies = preds.clone(), target.clone(), None if weight is None else weight.clone()
+            self._keep(familiar, familiar.batch, copies, familiar.size, familiar.is_cpu)
+        else:
+            place = self._shelved.get(shelf, 0)
+            shelf.put(place, preds, target, weight)
+            self._shelved[shelf] = place + 1
+            self._count(familiar.size, is_cpu=True)
 
     def drain(self) -> Iterator[Batch]:
         """Yield what waits, joined. A batch is forgotten only once the caller has come back, so an error loses none."""
@@ -54,13 +97,21 @@ class Backlog:
             columns = zip(*entries, strict=True)
             yield as_batch(*(one[0] if one[0] is None or len(one) == 1 else torch.cat(one) for one in columns))
             del self._waiting[kind]
-        self._size = self._batches = 0
+        for shelf, places in list(self._shelved.items()):
+            yield shelf.joined(places)
+            del self._shelved[shelf]
+        self.size = self.batches = 0
         self.full = False
 
     def _keep(
         self, kind: Hashable, as_batch: Callable[..., Batch], tensors: tuple[Any, ...], size: int, is_cpu: bool
     ) -> None:
-        self._waiting.setdefault(kind, (as_batch, []))[1].append(tensors)
-        self._size += size
-        self._batches += 1
-        self.full = self._batches >= MOST_BATCHES or self._size >= (CPU_TOTAL if is_cpu else DEVICE_TOTAL)
+        if kind not in self._waiting:
+            self._waiting[kind] = as_batch, []
+        self._waiting[kind][1].append(tensors)
+        self._count(size, is_cpu)
+
+    def _count(self, size: int, is_cpu: bool) -> None:
+        self.size += size
+        self.batches += 1
+        self.full = self.batches >= MOST_BATCHES or self.size >= (CPU_TOTAL if is_cpu else DEVICE_TOTAL)

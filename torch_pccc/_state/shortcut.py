@@ -15,9 +15,7 @@ class Replaceable(Generic[Arguments, Result]):
         functools.update_wrapper(self, definition)
         self.definition = definition
         self.shortcut: Callable[..., Result | None] | None = None
-        self.was_replaced = False  # in the latest call
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         result = None if self.shortcut is None else self.shortcut(*args, **kwargs)
-        self.was_replaced = result is not None
         return self.definition(*args, **kwargs) if result is None else result

@@ -23,9 +23,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+def usable_threads() -> int:
+    """Return how many threads PyTorch's setting allows."""
+    return 1 if _forked else torch.get_num_threads()
+
+
 def threads_for(work: int, least: int) -> int:
     """Return how many threads to use so that each has at least `least` of the work."""
-    return 1 if work < 2 * least or _forked else min(torch.get_num_threads(), work // least)
+    return max(1, min(usable_threads(), work // least))
 
 
 def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:

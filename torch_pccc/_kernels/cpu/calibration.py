@@ -5,18 +5,29 @@ import functools
 from torch import Tensor
 
 from torch_pccc._input.batch import Batch
-from torch_pccc._kernels.cpu import team
-from torch_pccc._kernels.cpu.plan import Plan, planned, readable_walk
-from torch_pccc._kernels.cpu.tiles import LANES
+from torch_pccc._kernels.cpu import forecast_sums, team
+from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, padded, readable_walk, width_by_class
 from torch_pccc._kernels.walk import Form, forms_of
-from torch_pccc._statistics.calibration.accumulator import CELLS, LOGIT_RANGE, CalibrationAccumulator
+from torch_pccc._state.accumulator import Adder
+from torch_pccc._statistics.calibration.histogram_state import CELLS, LOGIT_RANGE, CalibrationAccumulator
 from torch_pccc._statistics.calibration.logistic import EDGE
+
+# A forecast costs as much as this many elements of a plain sum.
+_WORK_OF_A_FORECAST = 16
+# Up to this many forecasts, adding them on one thread costs less than a copy of the histogram for each thread.
+_FEW_FORECASTS = 2**13
 
 
 def add_batch(accumulator: CalibrationAccumulator, state: Tensor, batch: Batch) -> Tensor | None:
     """Add a batch to a state in place, unless its layout does not fit or it has faults."""
+    adder = forecasts_adder(accumulator, batch)
+    return state if adder is not None and adder(state, batch.preds, batch.target, batch.weight) else None
+
+
+def forecasts_adder(accumulator: CalibrationAccumulator, batch: Batch) -> Adder | None:
+    """Return the pass for batches of this one's form, unless its layout does not fit."""
     plan = _plan(accumulator, forms_of(batch))
-    return None if plan is None else plan.run(state, batch)
+    return None if plan is None else plan.add
 
 
 @functools.lru_cache(maxsize=1024)
@@ -25,9 +36,23 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
     if walk is None:
         return None
     (rows, classes, *_), multiclass = forms[0][0], accumulator.rules.task == "multiclass"
-    along_classes = multiclass and walk.steps[0].of_class == 1 and classes >= LANES
-    width = max(1, min(256, 2**14 // classes)) if along_classes else max(32, min(256, 2**12 // classes // 32 * 32))
-    which = team.CLASS_FORECASTS if multiclass else team.LABEL_FORECASTS
+    along_classes, forecasts = multiclass and has_rows_of_classes(walk, classes), 1 if multiclass else classes
+    # Short tiles share few long rows evenly among the threads.
+    width = (
+        min(walk.inners, max(1, min(240, 2**13 // classes))) if along_classes else width_by_class(walk, classes, 256)
+    )
+    entries = walk.outers * -(-walk.inners // width) * forecasts * padded(width)
+    is_few = walk.outers * walk.inners * forecasts <= _FEW_FORECASTS
+    tiling = Tiling(
+        team.CLASS_FORECASTS if multiclass else team.LABEL_FORECASTS,
+        width,
+        along_classes,
+        line_room=(forecast_sums.LINES + 1) * padded(width),
+        tile_entries=classes * padded(width) if multiclass and not along_classes else 0,
+        work_of_a_position=forecasts * _WORK_OF_A_FORECAST,
+        kept_room=forecast_sums.LINES * entries if is_few else 0,
+        # Lines that one thread fills and another adds cost more to hand over than a few classes do to read.
+        may_use_threads=not is_few or (multiclass and classes >= 2 * _WORK_OF_A_FORECAST),
+    )
     own = {"rows": rows, "bins": accumulator.options.n_bins, "cells": CELLS, "logit_range": LOGIT_RANGE, "edge": EDGE}
-    plan = planned(which, accumulator.rules, accumulator.fields, forms, walk, width, along_classes, run=2**40, **own)
-    return plan._replace(work=plan.work + 8 * forms[1][0].numel())  # a forecast costs as much as several elements
+    return Plan(tiling, accumulator.rules, accumulator.fields, forms, walk, **own)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import torch
 from numba import extending, types
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -14,8 +15,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 if numba.config.DISABLE_JIT:
     raise ImportError("Numba's compiler is switched off, and these kernels cannot run as Python.")
 
-# Sums may be reordered, but NaN and infinity keep their meaning.
-_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cfunc_wrapper": True}
+# The numbers in a vector: one register of float32, or two of float64.
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+
+# A product and a sum may be fused, but nothing is reordered, and NaN and infinity keep their meaning.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 ).hexdigest()
@@ -24,7 +28,7 @@ _SOURCES = hashlib.sha256(
 def _cached(compile_: Callable[..., Any], function: Callable[..., Any]) -> Any:
     # Numba notices changes to a function's own file only. It names the cache after the function, so the name is made
     # to change with every file of this folder. Constants from elsewhere must reach a kernel as arguments.
-    function.__qualname__ += f"_{_SOURCES[:12]}"
+    function.__qualname__ += f"_{LANES}_{_SOURCES[:12]}"
     try:
         return compile_(cache=True)(function)
     except RuntimeError:  # there is nowhere to write, as in a read-only container
@@ -37,8 +41,19 @@ def kernel(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    """Compile as part of the kernels that call it."""
+    """Compile as a function of its own, for kernels to call."""
     return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+def inlined(function: Function) -> Function:
+    """Compile into the body of each caller, so that its vectors stay in registers."""
+    return cast(Function, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
+
+
+def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare an inlined function whose body is chosen, from the types of its arguments, when it is compiled."""
+    extending.overload(choose, jit_options={"forceinline": True, **_OPTIONS}, strict=False)(choose)
+    return choose
 
 
 def callback(function: Callable[[int], None]) -> Any:
@@ -49,13 +64,3 @@ def callback(function: Callable[[int], None]) -> Any:
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     """Declare a function that emits LLVM instructions in place."""
     return cast(Callable[..., Any], extending.intrinsic(function))
-
-
-@intrinsic
-def wide_vectors(_: Any) -> Any:
-    """Let the calling function use 512-bit registers where there are some. LLVM would stop at 256."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite knows no such attribute
-
-    return types.void(), emit

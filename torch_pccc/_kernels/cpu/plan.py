@@ -6,38 +6,105 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torch_pccc._input.batch import Batch
 from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
 from torch_pccc._input.rules import Rules
 from torch_pccc._kernels.cpu import team
-from torch_pccc._kernels.cpu.memory import KINDS, Array
+from torch_pccc._kernels.cpu.compiler import LANES
+from torch_pccc._kernels.cpu.job import JOB, SUMS, SWITCHES, UNKNOWN, Job, Known
+from torch_pccc._kernels.cpu.memory import KINDS
 from torch_pccc._kernels.cpu.openmp import PARALLEL
 from torch_pccc._kernels.walk import Form, Walk, walk_of
 from torch_pccc._state.fields import Fields
-from torch_pccc._state.threads import threads_for
+from torch_pccc._state.threads import usable_threads
 
 # Elements per thread below which starting a thread costs more than it saves.
 THREAD_WORK = 2**13
 # Bytes of scratch for all threads together, which limits their number where the classes are many.
 SCRATCH = 2**25
+# From this much work in a batch, its dtypes and options get a compilation of their own.
+LEAST_SPECIALISED = 2**14
+# With fewer classes than this, a vector is better filled with positions.
+FEW_CLASSES = LANES
+# A pass may sum a row in float32. So a row that is this near the limit is left to the definition.
+_ROUNDING = 1e-3
+_NOTHING_KNOWN = (*[(UNKNOWN,) * 3] * 3, (UNKNOWN,) * len(SWITCHES))
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
+    """How a pass cuts up a batch, and the scratch that it needs for that."""
+
+    which: int  # of the team's passes
+    width: int  # the positions in a tile
+    along_classes: bool  # whether a vector runs over the classes of one position
+    line_room: int  # in float64
+    tile_entries: int  # in the precision of the predictions
+    work_of_a_position: int = 0  # beyond its predictions, and in the same unit
+    kept_room: int = 0  # in float64, for a pass that runs in two stages
+    may_use_threads: bool = True
+
+
+class Plan:
     """A job that lacks only the addresses of its tensors."""
 
-    job: Array
-    address: int
-    work: int
-    most_threads: int
+    def __init__(
+        self, tiling: Tiling, rules: Rules, fields: Fields, forms: tuple[Form, ...], walk: Walk, **own: Any
+    ) -> None:
+        """`own` are the settings that only this pass reads. An array among them is passed by its address."""
+        classes, is_single = forms[0][0][1], forms[0][2].itemsize <= 4
+        self._job, self._own = np.zeros(1, JOB), own
+        for name, (_, _, dtype), steps in zip(("preds", "target", "weight"), forms, walk.steps, strict=False):
+            self._job[name] = KINDS[dtype], 0, dtype.itemsize, *steps
+        settings = {
+            "classes": classes,
+            "logits": rules.from_logits,
+            "along_classes": tiling.along_classes,
+            "ignores": rules.ignored_code is not None,
+            "ignore": math.nan if rules.ignored_code is None else rules.ignored_code,
+            "lowest": LOWEST,
+            "highest": HIGHEST,
+            "slack": SUM_SLACK - _ROUNDING,
+            "length": fields.size,
+            "inners": walk.inners,
+            "width": tiling.width,
+            "tiles": walk.outers * -(-walk.inners // tiling.width),
+            "run": 2**40,
+            "kept_room": tiling.kept_room,
+            "line_room": padded(tiling.line_room),
+            "tile_room": padded(tiling.tile_entries // (2 if is_single else 1)),
+        }
+        offsets = {f"at_{name}": fields.spans[name].start if name in fields.spans else -1 for name in SUMS}
+        for name, value in (settings | offsets | own).items():
+            self._job[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
 
-    def run(self, state: Tensor, batch: Batch) -> Tensor | None:
-        """Add a batch to a state in place, unless it has faults."""
-        weight = 0 if batch.weight is None else batch.weight.data_ptr()
-        threads = min(threads_for(self.work, THREAD_WORK), self.most_threads)
-        done = team.run(
-            self.address, batch.preds.data_ptr(), batch.target.data_ptr(), weight, state.data_ptr(), threads, PARALLEL
+        work = walk.outers * walk.inners * (classes + tiling.work_of_a_position)
+        known = _known(self._job[0]) if work >= LEAST_SPECIALISED else _NOTHING_KNOWN
+        self._job["worker"], self._address = team.worker(tiling.which, is_single, known).address, self._job.ctypes.data
+        copied = 0 if tiling.kept_room else fields.size
+        scratch = 8 * (2 * copied + tiling.line_room + tiling.tile_entries)
+        # Each thread's sums are added up at the end, which needs several times as much work to pay off.
+        worthwhile = min(work // max(THREAD_WORK, 2 * copied), SCRATCH // scratch)
+        self._most_threads = max(1, worthwhile) if tiling.may_use_threads else 1
+        team.run(self._address, 0, 0, 0, 0, 1, PARALLEL)  # compile it now, while the dispatcher can catch a failure
+
+    def add(self, state: Tensor, preds: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+        """Add tensors of the planned forms to a state in place. Return False, and add nothing, if they have faults."""
+        threads = self._most_threads if self._most_threads == 1 else min(self._most_threads, usable_threads())
+        weight_address = 0 if weight is None else weight.data_ptr()
+        return team.run(
+            self._address, preds.data_ptr(), target.data_ptr(), weight_address, state.data_ptr(), threads, PARALLEL
         )
-        return state if done else None
+
+
+def _known(job: Job) -> Known:
+    """Return what a job shares with those of the same loop, whatever their sizes."""
+    tensors = (job[name].tolist() for name in ("preds", "target", "weight"))
+    forms = ((kind, itemsize, step if step in (0, 1) else UNKNOWN) for kind, _, itemsize, _, _, step in tensors)
+    return *forms, tuple(int(job[name]) for name in SWITCHES)
+
+
+def padded(length: int) -> int:
+    """Round up to whole vectors."""
+    return -(-length // LANES) * LANES
 
 
 def readable_walk(forms: tuple[Form, ...]) -> Walk | None:
@@ -45,40 +112,13 @@ def readable_walk(forms: tuple[Form, ...]) -> Walk | None:
     return walk_of(forms) if all(dtype in KINDS for _, _, dtype in forms) else None
 
 
-def planned(
-    which: int,
-    rules: Rules,
-    fields: Fields,
-    forms: tuple[Form, ...],
-    walk: Walk,
-    width: int,
-    along_classes: bool,
-    **own: Any,
-) -> Plan:
-    """Return the plan of one of the team's passes. `own` are the settings that only this pass reads."""
-    classes, width = forms[0][0][1], min(width, walk.inners)
-    job = np.zeros(1, team.JOB)
-    for name, (_, _, dtype), steps in zip(("preds", "target", "weight"), forms, walk.steps, strict=False):
-        job[name] = KINDS[dtype], 0, *steps
-    settings = {
-        "classes": classes,
-        "logits": rules.from_logits,
-        "along_classes": along_classes,
-        "length": fields.size,
-        "worker": team.worker(which, forms[0][2].itemsize <= 4).address,
-        "inners": walk.inners,
-        "width": width,
-        "tiles": walk.outers * -(-walk.inners // width),
-        "ignore": math.nan if rules.ignored_code is None else rules.ignored_code,
-        "lowest": LOWEST,
-        "highest": HIGHEST,
-        "slack": SUM_SLACK,
-    }
-    offsets = {f"at_{name}": fields.spans[name].start if name in fields.spans else -1 for name in team.SUMS}
-    for name, value in (settings | offsets | own).items():
-        job[name] = value
-    scratch = 8 * (2 * fields.size + classes * (1 if along_classes else width))
-    positions = walk.outers * walk.inners
-    # Each thread's sums are added up at the end, which needs several times as many elements to pay off.
-    worthwhile = min(SCRATCH // scratch, 2 * positions * max(classes, 8) // fields.size // 4)
-    return Plan(job, job.ctypes.data, positions * classes, max(1, worthwhile))
+def has_rows_of_classes(walk: Walk, classes: int) -> bool:
+    """Whether each position's predictions are adjacent in memory, and enough to be worth a vector."""
+    return walk.steps[0].of_class == 1 and classes >= FEW_CLASSES
+
+
+def width_by_class(walk: Walk, classes: int, most: int = 512) -> int:
+    """Return the width of a tile that is copied class by class, so that the copy stays in the first-level cache."""
+    width = max(2 * LANES, min(most, 2**13 // classes // LANES * LANES))
+    # An odd number of vectors keeps the classes of one position off the same cache sets.
+    return min(walk.inners, width - LANES * (width // LANES % 2 == 0))

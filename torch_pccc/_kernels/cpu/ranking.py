@@ -1,17 +1,25 @@
-"""Handing the rows and tables of one binary problem to the fused passes."""
+"""Handing the rows and tables of the ranking statistics to the fused passes."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torch_pccc._input.batch import Batch
-from torch_pccc._kernels.cpu import ranking_passes as passes
+from torch_pccc._input.rules import Rules
+from torch_pccc._kernels.cpu import class_marks, pair_passes, table_passes, team
+from torch_pccc._kernels.cpu.compiler import LANES
 from torch_pccc._kernels.cpu.memory import Array
+from torch_pccc._kernels.cpu.plan import Plan, Tiling, padded, readable_walk, width_by_class
+from torch_pccc._kernels.walk import Form, forms_of
+from torch_pccc._state.fields import Fields
 from torch_pccc._statistics.ranking.formulas import Pairs
+from torch_pccc._statistics.ranking.one_against_rest import events_by_class
 from torch_pccc._statistics.ranking.options import RankingOptions
-from torch_pccc._statistics.ranking.rows import Marked, Rows
+from torch_pccc._statistics.ranking.rows import Marked, Rows, integer_scale
 from torch_pccc._statistics.ranking.table import Table, ascending_order, sorted_in_place
 
 _SCORES = (torch.float32, torch.float64, torch.int64)
@@ -20,6 +28,8 @@ _LABELS = (*_SCORES, torch.int32, torch.uint8, torch.bool)
 
 def mark(batch: Batch, options: RankingOptions) -> Marked | None:
     """Mark a batch, unless it has rare types or faults."""
+    if not options.binary:
+        return mark_whole_input(batch, options)
     scores = batch.preds.reshape(-1)
     if scores.dtype in (torch.bfloat16, torch.float16):
         scores = scores.float()
@@ -28,11 +38,57 @@ def mark(batch: Batch, options: RankingOptions) -> Marked | None:
     weights = None if batch.weight is None else _vector(batch.weight.double())
     marks = np.empty(scores.shape[0], np.int8 if weights is None else np.float64)
     ignore = options.rules.ignored_code
-    if not passes.mark(
+    if not table_passes.mark(
         _vector(scores), _vector(batch.target), weights, math.nan if ignore is None else ignore * 1.0, marks
     ):
         return None
     return Marked(Rows(scores, torch.from_numpy(marks)), None)
+
+
+def mark_whole_input(batch: Batch, options: RankingOptions) -> Marked | None:
+    """Mark multiclass input, unless its layout does not fit or it has faults."""
+    planned = _plan_of_marks(options.rules, forms_of(batch))
+    if planned is None:
+        return None
+    plan, score_type, mark_type = planned
+    size, classes = batch.size, batch.coding.classes
+    memory = np.empty(_padded_bytes(size, score_type) + size * mark_type.itemsize, np.uint8)
+    if not plan.add(torch.from_numpy(memory), batch.preds, batch.target, batch.weight):
+        return None
+    scores, marks = memory[: size * score_type.itemsize], memory[_padded_bytes(size, score_type) :]
+    by_class = scores.view(score_type).reshape(classes, -1), marks.view(mark_type).reshape(classes, -1)
+    return Marked(Rows(*map(torch.from_numpy, by_class)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_of_marks(rules: Rules, forms: tuple[Form, ...]) -> tuple[Plan, np.dtype[Any], np.dtype[Any]] | None:
+    (shape, _, dtype), walk = forms[0], readable_walk(forms)
+    # The result has the positions of each row together, so the rows must be the outer loop or the only one.
+    if walk is None or (walk.outers > 1 and walk.inners != shape[2:].numel()):
+        return None
+    score_type = np.dtype(np.float64 if rules.from_logits or dtype == torch.float64 else np.float32)
+    classes, width = shape[1], width_by_class(walk, shape[1])
+    lines = class_marks.LINES * padded(width) + classes * LANES
+    tiling = Tiling(team.CLASS_MARKS, width, False, lines, classes * padded(width), work_of_a_position=4 * classes)
+    own = {"positions": walk.outers * walk.inners, "at_marks": _padded_bytes(shape.numel(), score_type)}
+    plan = Plan(tiling, rules, Fields({}), forms, walk, integer_scale=integer_scale(classes), **own)
+    return plan, score_type, np.dtype(np.float64 if len(forms) > 2 else np.int8)
+
+
+def _padded_bytes(size: int, dtype: np.dtype[Any]) -> int:
+    return padded(size) * dtype.itemsize
+
+
+def pairs_between_events(scores: Array, marks: Array, places: Array) -> list[Array]:
+    """Count each class's pairs, by finding every row's place among that class's events."""
+    bounds, event_marks = events_by_class(scores, marks, places)
+    bounds.sort()
+    sums = np.empty((len(Pairs._fields), len(scores)), np.float64 if marks.dtype.kind == "f" else np.int64)
+    precision, thresholds = np.empty(len(scores)), np.empty(len(scores), scores.dtype)
+    pair_passes.pairs_between_events(
+        scores, marks, bounds, np.count_nonzero(event_marks, 1), sums, precision, thresholds
+    )
+    return [*Pairs(*sums)._replace(precision=precision, column=sums[-1].astype(np.int64)), thresholds]
 
 
 def tabulate(rows: Rows) -> Table:
@@ -43,10 +99,10 @@ def tabulate(rows: Rows) -> Table:
         sorted_rows = scores.take(order), marks.take(order)
         del order
         table = [*_room(scores, len(scores)), np.empty((2, len(scores))), np.empty((2, len(scores)))]
-        return _fitted(table, passes.pool_weighted(*sorted_rows, *table))
-    non_events, events = sorted_in_place(passes.split(scores, marks))
+        return _fitted(table, table_passes.pool_weighted(*sorted_rows, *table))
+    non_events, events = sorted_in_place(table_passes.split(scores, marks))
     distinct, counts = _room(scores, len(non_events) + len(events))
-    return _fitted([distinct, counts], passes.merge_classes(non_events, events, distinct, counts[0], counts[1]))
+    return _fitted([distinct, counts], table_passes.merge_classes(non_events, events, distinct, counts[0], counts[1]))
 
 
 def merged(a: Table, b: Table) -> Table | None:
@@ -55,7 +111,7 @@ def merged(a: Table, b: Table) -> Table | None:
         return None
     first, second, *counts_of_both = map(_vector, (a.scores, b.scores, *a.counts, *b.counts))
     distinct, counts = _room(first, len(first) + len(second))
-    used = passes.merge_tables(first, second, *counts_of_both, distinct, counts[0], counts[1])  # type: ignore[call-arg]
+    used = table_passes.merge_tables(first, second, *counts_of_both, distinct, counts[0], counts[1])  # type: ignore[call-arg]
     return _fitted([distinct, counts], used)
 
 
@@ -64,7 +120,9 @@ def count_pairs(mass: Array) -> Pairs | None:
     non_total, total = mass.sum(1).tolist()
     if not non_total * total < (2**62 if mass.dtype.kind == "i" else math.inf):
         return None
-    return Pairs(*passes.count_pairs(np.ascontiguousarray(mass[0]), np.ascontiguousarray(mass[1]), non_total, total))
+    return Pairs(
+        *pair_passes.count_pairs(np.ascontiguousarray(mass[0]), np.ascontiguousarray(mass[1]), non_total, total)
+    )
 
 
 def _vector(tensor: Tensor) -> Array:

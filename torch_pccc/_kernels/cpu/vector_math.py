@@ -1,82 +1,71 @@
-"""An exponential, a logarithm and a maximum that LLVM can vectorise, which it cannot do with the usual ones."""
+"""The exponential and the logarithm of a vector. LLVM would call the C library once for each lane."""
 
 import math
 from typing import Any
 
-from llvmlite import ir
+import numpy as np
 from numba import types
 
-from torch_pccc._kernels.cpu.compiler import helper, intrinsic, wide_vectors
-from torch_pccc._kernels.cpu.memory import Array
+from torch_pccc._kernels.cpu.compiler import by_type, inlined
+from torch_pccc._kernels.cpu.vectors import Vector, converted, reinterpreted, where
+
+_LN2 = math.log(2)
+_COARSE_LN2, _FINE_LN2 = 0.693145751953125, 1.4286068203094173e-06  # a small integer times the first is exact
+_LOG_SERIES = tuple(2 / power for power in range(19, 0, -2))
 
 
-@intrinsic
-def _flip(_: Any, value: Any) -> Any:
-    """Map a float to an integer of the same order, or back. Only integer maxima vectorise."""
-    pairs = {types.float32: types.int32, types.float64: types.int64}
-    other = {**pairs, **{integer: real for real, integer in pairs.items()}}[value]
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(value.bitwidth)
-        bits = builder.bitcast(args[0], word)
-        mask = builder.lshr(builder.ashr(bits, word(value.bitwidth - 1)), word(1))
-        return builder.bitcast(builder.xor(bits, mask), context.get_value_type(other))
-
-    return other(value), emit
+@inlined
+def _polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
+    """Take an even number of coefficients, highest first. They go in pairs, which halves the chain of waiting steps."""
+    square, value = x * x, x * coefficients[0] + coefficients[1]
+    for at in range(2, len(coefficients), 2):
+        value = value * square + (x * coefficients[at] + coefficients[at + 1])
+    return value
 
 
-@intrinsic
-def exp(_: Any, value: Any) -> Any:
-    """e**x for x <= 0, to about one unit in the last place: 2**n times a series in x - n·ln 2."""
-    mantissa, bias, degree = (23, 127, 7) if value == types.float32 else (52, 1023, 13)
-    coarse_ln2, fine_ln2 = 0.693145751953125, 1.4286068203094173e-06  # n times the first is exact
+@by_type
+def exp(x: Any) -> Any:
+    """e**x for x <= 0, to about one unit in the last place: 2**n times a series in x − n·ln 2."""
+    real, word, mantissa, bias, degree = (
+        (np.float32, np.int32, 23, 127, 7) if x.dtype == types.float32 else (np.float64, np.int64, 52, 1023, 13)
+    )
+    coefficients = tuple(1 / math.factorial(power) for power in range(degree, 1, -1))
+    # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
+    rounder = 1.5 * 2.0**mantissa + bias
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x = args[0]
-        real, word = x.type, ir.IntType(value.bitwidth)
-        fma = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
-        # Adding this rounds to a whole number and leaves the biased exponent in the low bits.
-        rounder = real(1.5 * 2.0**mantissa + bias)
-        shifted = builder.call(fma, [x, real(1 / math.log(2)), rounder])
-        power = builder.bitcast(builder.shl(builder.bitcast(shifted, word), word(mantissa)), real)
-        n = builder.fsub(shifted, rounder, flags=["contract"])
-        rest = builder.call(fma, [n, real(-fine_ln2), builder.call(fma, [n, real(-coarse_ln2), x])])
-        series = real(1 / math.factorial(degree))
-        for k in reversed(range(degree)):
-            series = builder.call(fma, [series, rest, real(1 / math.factorial(k))])
-        underflow = builder.fcmp_ordered("<", x, real((2 - bias) * math.log(2)))
-        return builder.select(underflow, real(0), builder.fmul(series, power, flags=["contract"]))
+    def body(x: Vector) -> Vector:
+        shifted = x * (1 / _LN2) + rounder
+        n = shifted - rounder
+        rest = x - n * _COARSE_LN2 - n * _FINE_LN2
+        series = 1 + (rest * rest * _polynomial(rest, coefficients) + rest)
+        power = reinterpreted(reinterpreted(shifted, word) << mantissa, real)
+        return where(x < (2 - bias) * _LN2, 0, series * power)
 
-    return value(value), emit
+    return body
 
 
-@helper
-def largest(values: Array) -> Any:
-    """Return the maximum of a float array."""
-    wide_vectors()
-    top = _flip(values[0])
-    for i in range(len(values)):
-        top = max(top, _flip(values[i]))
-    return _flip(top)
+@inlined
+def sigmoid(x: Vector) -> Vector:
+    """Return 1 / (1 + e**−x), with no overflow."""
+    is_positive = x > 0
+    power = exp(where(is_positive, 0 - x, x))
+    return where(is_positive, 1, power) / (1 + power)
 
 
-@intrinsic
-def log(_: Any, value: Any) -> Any:
-    """ln x for a float64 x >= 0, to about 1e-16: n·ln 2 plus a series for a mantissa between √½ and √2."""
+@inlined
+def log(x: Vector) -> Vector:
+    """ln x for a finite float64 x >= 0, to about 1e-16: n·ln 2 plus a series for a mantissa between √½ and √2."""
+    bits = reinterpreted(x * 2.0**54, np.int64)  # scaling first gives subnormal numbers an exponent too
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52
+    mantissa = reinterpreted(bits - (exponent << 52), np.float64)
+    s = (mantissa - 1) / (mantissa + 1)
+    series = _polynomial(s * s, _LOG_SERIES)
+    n = converted(converted(exponent - 54, np.int32), np.float64)
+    return where(x == 0, -math.inf, n * _LN2 + series * s)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x, real, word = args[0], ir.DoubleType(), ir.IntType(64)
-        fma = builder.module.declare_intrinsic("llvm.fmuladd", [real], ir.FunctionType(real, [real] * 3))
-        # Scaling first gives subnormal numbers an exponent too.
-        bits = builder.bitcast(builder.fmul(x, real(2.0**54)), word)
-        exponent = builder.ashr(builder.sub(bits, word(0x3FE6A09E667F3BCD)), word(52))
-        mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, word(52))), real)
-        n = builder.sitofp(builder.trunc(builder.sub(exponent, word(54)), ir.IntType(32)), real)
-        s = builder.fdiv(builder.fsub(mantissa, real(1)), builder.fadd(mantissa, real(1)))
-        square, series = builder.fmul(s, s), real(2 / 21)
-        for power in range(19, 0, -2):
-            series = builder.call(fma, [series, square, real(2 / power)])
-        found = builder.call(fma, [n, real(math.log(2)), builder.fmul(series, s)])
-        return builder.select(builder.fcmp_ordered("==", x, real(0)), real(-math.inf), found)
 
-    return types.float64(types.float64), emit
+@inlined
+def log1p(x: Vector) -> Vector:
+    """Return ln(1 + x) for x >= 0, which keeps its relative precision however small x is."""
+    rounded = 1 + x
+    return log(rounded) + (x - (rounded - 1)) / rounded

@@ -69,6 +69,14 @@ def add_totals(statistic: AgreementStatistic, state: Tensor, batch: Batch) -> Te
     return state
 
 
+def has_kernel(statistic: AgreementStatistic, batch: Batch) -> bool:
+    """Whether `add_totals` would take a batch."""
+    device = batch.preds.device
+    if torch.are_deterministic_algorithms_enabled() or device.index != torch.cuda.current_device():
+        return False
+    return _plan(statistic, forms_of(batch), device) is not None
+
+
 @functools.lru_cache(maxsize=1024)
 def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...], device: torch.device) -> Launch | None:
     walk = walk_of(forms)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pccc._inference import accumulator
+from torch_pccc._inference import statistic_state
 from torch_pccc._inference.statistic import Statistic
 
 
@@ -19,7 +19,7 @@ class _Recording:
             with torch.cuda.stream(torch.cuda.Stream(like.device)):  # the default stream cannot be recorded
                 self._graph.capture_begin(capture_error_mode="thread_local")
                 try:
-                    values = accumulator.headline_of.definition(statistic, self._totals)
+                    values = statistic_state.headline_of.definition(statistic, self._totals)
                     self._names, self._values = list(values), torch.stack(list(values.values()))
                 finally:
                     self._graph.capture_end()

@@ -10,7 +10,7 @@ Expanding the square turns the mean over pairs into brier + 2·trace Cov(p, y), 
 import math
 from typing import Any, NamedTuple
 
-from torch_pccc._state.arithmetic import RESIDUE, at_least, at_most, constant, mean_over, ratio, where
+from torch_pccc._state.arithmetic import RESIDUE, at_least, at_most, constant, last_sum, mean_over, ratio, where
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.agreement.options import Options
 
@@ -38,13 +38,14 @@ def moments_by_part(sums: Sums, options: Options) -> Moments:
     seen = sums.count > 0
     w = where(seen, sums.w, 1)
     r, y = _mapped(sums.r, options), _mapped(sums.y, options)
-    y_mean = y / w[..., None]
-
+    each_w = w[..., None]
+    y_mean = y / each_w
     # mean|y|² − |ȳ|², arranged so that nothing cancels for hard labels.
-    label_variance = ((y_mean * (w[..., None] - y)).sum(-1) + (sums.yy - y.sum(-1))) / w
+    label_variance = (last_sum(y_mean * (each_w - y)) + (sums.yy - last_sum(y))) / w
     labels_vary = label_variance > RESIDUE * (sums.yy / w if options.costs is None else options.costs.largest)
+
     # Cov(p, y) = Cov(r, y) + Var(y). It is exactly 0 for a constant y, and for a constant p but for its gradient.
-    covariance = where(labels_vary, (sums.ry - (r * y_mean).sum(-1)) / w + label_variance, 0)
+    covariance = where(labels_vary, (sums.ry - last_sum(r * y_mean)) / w + label_variance, 0)
     is_rounding = abs(covariance) <= RESIDUE * (label_variance + abs(sums.ry) / w)
     covariance = covariance - where(is_rounding, constant(covariance), 0)
 
@@ -64,12 +65,20 @@ def pooled(by_part: Moments, options: Options) -> Moments:
     return Moments._make([*means, seen.any(), paired.any(), labels_vary.any(), None])
 
 
+def pccc_of(brier: Any, removed: Any) -> tuple[Any, Any]:
+    """Return 1 − brier / chance_error, and where that is defined.
+
+    On a handful of rows the "u" form can pass −1, and chance_error can pass 0. Both then give −1.
+    """
+    chance_error = at_least(brier + removed, brier / 2)
+    defined = chance_error != 0
+    return at_least(removed / where(defined, chance_error, 1), -1), defined
+
+
 def scores(m: Moments, options: Options) -> dict[str, Any]:
     """Return P-CCC and Brier."""
-    chance_error = m.brier + m.removed
-    defined = m.paired & ((m.brier != 0) | (chance_error != 0))
-    # 1 − brier / chance_error. On a handful of rows the "u" form can pass −1, and chance_error can pass 0.
-    pccc = where(chance_error <= m.brier / 2, -1, ratio(m.removed, chance_error, chance_error > 0))
+    pccc, defined = pccc_of(m.brier, m.removed)
+    defined = defined & m.paired
     if options.average == "macro":
         # A label that is always on scores 0 until its error rounds to 0. That must not move the mean.
         pccc, defined = where(defined, pccc, 0), m.paired & (defined & m.occurs).any()

@@ -14,10 +14,11 @@ from torch_pccc._input.values import Values
 from torch_pccc._state.accumulator import state_name
 from torch_pccc._state.arithmetic import to_tensor
 from torch_pccc._state.fields import Sums
-from torch_pccc._statistics.agreement import estimate, lean
+from torch_pccc._statistics.agreement import estimate
 from torch_pccc._statistics.agreement.limits import agreement_limits
 from torch_pccc._statistics.agreement.options import Options
 from torch_pccc._statistics.agreement.record import Agreement
+from torch_pccc._statistics.agreement.tricks import in_place, narrow_logits, one_step, sound_rows
 
 
 class AgreementStatistic(Statistic):
@@ -54,18 +55,6 @@ class AgreementStatistic(Statistic):
             r, y = self.options.costs.mapped(r, axis=1), self.options.costs.mapped(y, axis=1)
         return terms | {"rr": w * r * r, "ry": w * r * y, "yy": w * y * y}
 
-    def block_sums(self, block: Batch, by_row: bool) -> dict[str, Tensor]:
-        if not self._is_lean(block):
-            return super().block_sums(block, by_row)
-        return lean.block_sums(block, self.rules, self.options.pooled, by_row)
-
-    def block_limit(self, batch: Batch) -> int:
-        return lean.block_limit(batch, self.rules) if self._is_lean(batch) else super().block_limit(batch)
-
-    def _is_lean(self, batch: Batch) -> bool:
-        """Whether the sums may be taken in place, with no float64 copy of each term."""
-        return self.options.costs is None and not batch.needs_gradient and not only_operations_count()
-
     @property
     def kind(self) -> tuple[Any, ...]:
         costs = self.options.costs
@@ -93,3 +82,34 @@ class AgreementStatistic(Statistic):
         if self.rules.task == "binary":
             values |= {name: values[name].reshape(()) for name in ("prediction_mean", "label_mean")}
         return Agreement(**values, _kept_units=kept_units)
+
+    # The rest only chooses among quicker ways to the same sums.
+
+    def totals(self, batch: Batch) -> Tensor:
+        if self._takes_pooled_tricks(batch) and sound_rows.fits(batch, self.rules):
+            found = sound_rows.totals(batch, self.rules, self.fields)
+            if found is not None:
+                return found
+        return super().totals(batch)
+
+    def block_limit(self, batch: Batch) -> int:
+        if self._takes_pooled_tricks(batch) and narrow_logits.fits(batch, self.rules):
+            return narrow_logits.block_limit(batch)
+        return in_place.block_limit(batch, self.rules) if self._takes_tricks(batch) else super().block_limit(batch)
+
+    def block_sums(self, block: Batch, by_row: bool) -> dict[str, Tensor]:
+        if not by_row and self._takes_pooled_tricks(block) and narrow_logits.fits(block, self.rules):
+            return narrow_logits.block_sums(block, self.rules)
+        if self._takes_tricks(block):
+            return in_place.block_sums(block, self.rules, self.options.pooled, by_row)
+        return super().block_sums(block, by_row)
+
+    def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
+        fits = self._takes_pooled_tricks(batch) and one_step.fits(batch, self.rules)
+        return one_step.scores(batch, self.rules, self.options) if fits else None
+
+    def _takes_tricks(self, batch: Batch) -> bool:
+        return self.options.costs is None and not batch.needs_gradient and not only_operations_count()
+
+    def _takes_pooled_tricks(self, batch: Batch) -> bool:
+        return self.options.pooled and self._takes_tricks(batch)

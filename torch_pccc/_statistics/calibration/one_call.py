@@ -15,9 +15,9 @@ from torch_pccc._input.tracing import materialised, require_values
 from torch_pccc._state.arithmetic import ratio
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.calibration import formulas, summary
-from torch_pccc._statistics.calibration.accumulator import CalibrationAccumulator
 from torch_pccc._statistics.calibration.forecasts import forecasts_of, weighted_loss
 from torch_pccc._statistics.calibration.formulas import Judged, Outcomes
+from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumulator
 from torch_pccc._statistics.calibration.logistic import Vector, logit
 from torch_pccc._statistics.calibration.options import CalibrationOptions
 from torch_pccc._statistics.calibration.record import Calibration

@@ -55,8 +55,7 @@ class RowAccumulator(Accumulator[Scores, Ranking]):
         if not batch.size:
             return state
         rows, counts = mark(batch, self.options)
-        if rows.scores.untyped_storage() is batch.preds.untyped_storage():  # the caller may reuse its buffer
-            rows = rows._replace(scores=rows.scores.clone())
+        rows = rows.apart_from(batch)
         state = state if counts is None else self.add_faults(state, counts)
         return self.tidied(state._replace(rows=(*state.rows, rows), fresh_bytes=state.fresh_bytes + rows.nbytes))
 

@@ -7,8 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torch_pccc._input.tracing import only_operations_count
 from torch_pccc._statistics.ranking import summary
 from torch_pccc._statistics.ranking.exact import RowAccumulator, Scores
+from torch_pccc._statistics.ranking.one_against_rest import pairs_by_class
 from torch_pccc._statistics.ranking.record import Ranking
 from torch_pccc._statistics.ranking.rows import Rows, concatenated
 from torch_pccc._statistics.ranking.table import collapsed, column_for_each
@@ -55,6 +57,8 @@ class ExactClassScores(RowAccumulator):
         return torch.stack([terms.sum(2), terms.abs().sum(2)]).flatten(1).cpu().numpy()
 
     def headline(self, state: Scores) -> dict[str, Tensor]:
+        if state.faults.is_cpu and not only_operations_count():
+            return summary.step_values_of_pairs(pairs_by_class(self._rows(state))[0], state.faults, self.options)
         return summary.step_values(collapsed(column_for_each(self._rows(state))), state.faults, self.options)
 
     def record(self, state: Scores, diverged: bool) -> Ranking:

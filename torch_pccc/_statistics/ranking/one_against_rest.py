@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from torch_pccc._input.values import as_real
+from torch_pccc._state.shortcut import Replaceable
 from torch_pccc._state.threads import map_on_threads, threads_for
 from torch_pccc._statistics.ranking.formulas import Pairs, count_pairs
 from torch_pccc._statistics.ranking.rows import Rows
@@ -19,6 +20,8 @@ from torch_pccc._statistics.ranking.table import tabulate
 
 # Scores in one group of classes, which should stay in the cache.
 _GROUP = 2**18
+# Scores per thread below which starting a thread costs more than it saves.
+_THREAD_WORK = 2**15
 # Beyond this many events of a class, and this share of the rows, its full table is the quicker way.
 _MANY_EVENTS, _DENSE = 512, 1 / 24
 
@@ -31,9 +34,10 @@ def pairs_by_class(rows: Rows) -> tuple[Pairs, Matrix]:
     classes, length = rows.scores.shape
     if not length:
         return count_pairs(np.zeros((2, classes, 1), np.int64)), np.full(classes, np.nan)
-    step = max(1, _GROUP // length)
+    threads = threads_for(classes * length, _THREAD_WORK)
+    step = max(1, min(_GROUP // length, -(-classes // threads)))
     groups = [Rows(*(tensor[start : start + step] for tensor in rows)) for start in range(0, classes, step)]
-    found = map_on_threads(_of_group, groups, threads_for(classes * length, _GROUP))
+    found = map_on_threads(_of_group, groups, threads)
     *sums, thresholds = (np.concatenate(column) for column in zip(*found, strict=True))
     return Pairs(*sums), thresholds
 
@@ -44,9 +48,27 @@ def _of_group(rows: Rows) -> list[Matrix]:
     if len(places) > max(_MANY_EVENTS * len(marks), _DENSE * marks.size):
         each = (_of_one_class(Rows(*map(torch.from_numpy, pair))) for pair in zip(scores, marks, strict=True))
         return [np.array(column) for column in zip(*each, strict=True)]
+    return pairs_between_events(scores, marks, places)
+
+
+@Replaceable
+def pairs_between_events(scores: Matrix, marks: Matrix, places: Matrix) -> list[Matrix]:
+    """Return the fields of `Pairs` and the thresholds, given the places of the events in the flattened matrices."""
     mass, lowest_scores = _pooled_between_events(scores, marks, places)
     pairs = count_pairs(mass)
     return [*pairs, lowest_scores[np.arange(len(mass[0])), pairs.column]]
+
+
+def events_by_class(scores: Matrix, marks: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
+    """Return each class's events at the left of its row, and then scores that sort last and have no mark."""
+    classes, length = scores.shape
+    owner = places // length
+    number = np.bincount(owner, minlength=classes)
+    slot = np.arange(len(places)) - (number.cumsum() - number)[owner]
+    event_scores = np.full((classes, max(1, number.max())), math.inf, scores.dtype)
+    event_marks = np.zeros(event_scores.shape, marks.dtype)
+    event_scores[owner, slot], event_marks[owner, slot] = scores.take(places), marks.take(places)
+    return event_scores, event_marks
 
 
 def _of_one_class(rows: Rows) -> tuple[Any, ...]:
@@ -59,14 +81,7 @@ def _of_one_class(rows: Rows) -> tuple[Any, ...]:
 
 def _pooled_between_events(scores: Matrix, marks: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
     """Return the mass of tables whose columns alternate between a gap and an event, and each column's lowest score."""
-    classes, length = scores.shape
-    # Each class's events go to the left of a matrix, and the rest of its row is filled with scores that sort last.
-    owner = places // length
-    number = np.bincount(owner, minlength=classes)
-    slot = np.arange(len(places)) - (number.cumsum() - number)[owner]
-    event_scores = np.full((classes, max(1, number.max())), math.inf, scores.dtype)
-    event_marks = np.zeros(event_scores.shape, marks.dtype)
-    event_scores[owner, slot], event_marks[owner, slot] = scores.take(places), marks.take(places)
+    event_scores, event_marks = events_by_class(scores, marks, places)
     events = _Sorted(event_scores, event_marks)
 
     other_marks = marks.copy()

@@ -22,7 +22,7 @@ from torch_pccc._statistics.ranking.exact_classes import ExactClassScores, check
 from torch_pccc._statistics.ranking.one_against_rest import pairs_by_class
 from torch_pccc._statistics.ranking.options import RankingOptions
 from torch_pccc._statistics.ranking.record import Ranking
-from torch_pccc._statistics.ranking.rows import Rows, mark
+from torch_pccc._statistics.ranking.rows import Rows, mark, mark_whole_input
 from torch_pccc._statistics.ranking.table import tabulate
 
 
@@ -50,7 +50,7 @@ def ranking_of(batch: Batch, options: RankingOptions) -> Ranking:
     independent = options.confidence is None or (batch.cluster is None and batch.preds[:1, :1].numel() <= 1)
     unit_of_row = None if independent else _unit_of_row(batch)
     if not options.binary:
-        return summary.of_class_rows(Rows(rows.scores.clone(), rows.marks), options, diverged, unit_of_row)
+        return summary.of_class_rows(rows.apart_from(batch), options, diverged, unit_of_row)
     if unit_of_row is None:
         return summary.of_table(tabulate(rows), options, diverged)
     return summary.of_rows_in_units(rows, options, diverged, unit_of_row)
@@ -111,7 +111,7 @@ def _tensor(values: auc_interval.Vector) -> Tensor:
 def _checked_rows(batch: Batch, options: RankingOptions, preds_name: str) -> tuple[Rows, bool]:
     if not options.binary:
         check_number_of_scores(batch.size)
-    rows, counts = mark(batch, options)
+    rows, counts = (mark if options.binary else mark_whole_input)(batch, options)
     return rows, counts is not None and faults.report(counts, options.rules, hard_labels=True, preds_name=preds_name)
 
 

@@ -37,6 +37,11 @@ class Rows(NamedTuple):
         """The memory that these take."""
         return self.scores.nbytes + self.marks.nbytes
 
+    def apart_from(self, batch: Batch) -> "Rows":
+        """Return rows that share no memory with their batch, whose buffers the caller may reuse."""
+        shares_memory = self.scores.untyped_storage() is batch.preds.untyped_storage()
+        return self._replace(scores=self.scores.clone()) if shares_memory else self
+
     def of_class(self, index: int) -> "Rows":
         """Return one class against the rest."""
         return Rows(self.scores[index], self.marks[index])
@@ -59,6 +64,15 @@ def mark(batch: Batch, options: RankingOptions) -> Marked:
     chunks = [_marked_block(block, options) for block in row_blocks(batch, block_limit(batch))]
     counts = [chunk.faults for chunk in chunks if chunk.faults is not None]
     return Marked(concatenated([chunk.rows for chunk in chunks]), sum(counts[1:], counts[0]) if counts else None)
+
+
+@Replaceable
+def mark_whole_input(batch: Batch, options: RankingOptions) -> Marked:
+    """Do as `mark`, for rows that no others will join.
+
+    Only here may a kernel work out log-odds. Its last bit can differ, which would part equal rows of two batches.
+    """
+    return mark(batch, options)
 
 
 def concatenated(parts: Sequence[Rows]) -> Rows:
@@ -99,7 +113,7 @@ def _scores(preds: Tensor, options: RankingOptions) -> tuple[Tensor, FaultMasks]
     # Widening is exact, and NumPy sorts float32 fastest.
     scores = preds.long() if options.binary and not preds.is_floating_point() else as_real(preds)
     if rules.task == "multiclass" and rules.from_logits:
-        scores, undefined = _log_odds(scores)
+        scores, undefined = log_odds(scores)
         found = {"nan": undefined}
     elif rules.any_scores or rules.from_logits:
         found = {} if known_within(scores, -math.inf, math.inf) else {"nan": scores.isnan()}
@@ -119,7 +133,7 @@ def bin_of(probabilities: Tensor, width: float) -> Tensor:
     return (p / p.new_full((), width)).long()
 
 
-def _log_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
+def log_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Return each class's log-odds against the rest, and which positions have none.
 
     They rank the rows as the softmax does, but cannot round to 0 or 1 and so gain no ties.
@@ -129,7 +143,12 @@ def _log_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
     second = x.scatter_(1, likeliest, -math.inf).amax(1, keepdim=True).clamp_(min=-1e300)
     powers = (x - second).exp_()
     # A sum of integers is the same in any order, so equal rows tie wherever they stand in a batch.
-    scale = 2.0 ** (62 - x.shape[1].bit_length())
+    scale = integer_scale(x.shape[1])
     rest = (powers * scale).long().sum(1, keepdim=True).double() / scale
     odds = x.sub_(top).sub_(powers.sub_(rest).mul_(-(second - top).exp()).log1p_())
     return odds.scatter_(1, likeliest, top - second - rest.log()), ~top.isfinite()
+
+
+def integer_scale(classes: int) -> float:
+    """Return the largest factor at which a number up to 1 for each class still sums within int64."""
+    return 2.0 ** (62 - classes.bit_length())

@@ -33,7 +33,13 @@ _DIVERGED = Table(_NAN[0], torch.zeros_like(_NAN, dtype=torch.int64), _NAN, _NAN
 @_quietly
 def step_values(table: Table, counts: Tensor, options: RankingOptions) -> dict[str, Tensor]:
     """Return the loggable statistics. The table may have empty columns, and nothing is read back."""
-    pairs = as_reals(formulas.count_pairs(with_a_column(for_formulas(table.mass))))
+    return step_values_of_pairs(formulas.count_pairs(with_a_column(for_formulas(table.mass))), counts, options)
+
+
+@_quietly
+def step_values_of_pairs(pairs: Pairs, counts: Tensor, options: RankingOptions) -> dict[str, Tensor]:
+    """Do as `step_values`, for pairs that have been counted."""
+    pairs = as_reals(pairs)
     values, faulty = formulas.shares(pairs), for_formulas(counts).any()
     if not options.binary and options.average is not None:
         weights = formulas.class_shares(pairs, options.average)

@@ -1,4 +1,4 @@
-"""The steps of an update and of a reading, in order. `Meter` is all of a metric but its TorchMetrics interface."""
+"""The steps of an update and of a reading, in order. `Pipeline` is all of a metric but its TorchMetrics interface."""
 
 import threading
 from typing import Any, Generic
@@ -12,10 +12,11 @@ from torch_pccc._distributed.loop import Reader, next_serial
 from torch_pccc._input import tracing
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.batch import Batch, read_batch
-from torch_pccc._input.familiar import Familiar, form_of
+from torch_pccc._input.familiar import Familiar
 from torch_pccc._input.shapes import Arrangement
 from torch_pccc._metric import gradient
 from torch_pccc._metric.life import Life, Phase, progress
+from torch_pccc._metric.routine import Routine
 from torch_pccc._metric.stream import StepValues, Stream
 from torch_pccc._state.accumulator import Accumulator, Record
 
@@ -23,7 +24,7 @@ Inputs = tuple[Data, Data, Data | None, Data | None]
 """Predictions, labels, weights and cluster ids."""
 
 
-class Meter(Generic[Record]):
+class Pipeline(Generic[Record]):
     """A stream, and what loops and Trainers mean for it. Any number of threads may use it."""
 
     def __init__(
@@ -33,15 +34,15 @@ class Meter(Generic[Record]):
         self.reader = Reader(next_serial(), accumulator.rules, needs_units=accumulator.confidence is not None)
         self.lock = threading.RLock()
         self.was_called_in: int | None = None  # an evaluation whose value has not been read since
+        self._routine: Routine | None = None
+        self._routine_holds_in: tuple[Stream[Record] | None, Phase | None] = None, None
         self._begin(Life(), device)
 
     def _begin(self, life: Life, device: torch.device) -> None:
         self.stream, self.life, self.updates = Stream(self.accumulator, device, self.group), life, 0
         self.step_values = StepValues({})
-        self._familiar: Familiar | None = None
-        self._familiar_in: tuple[Any, Phase | None] = None, None  # the stream and the phase of a run that it holds for
         self.record: Any = None  # of the rows as they are now, if it has been worked out
-        self.leader: Meter[Any] | None = None  # the member of a collection whose rows these are a copy of
+        self.leader: Pipeline[Any] | None = None  # the member of a collection whose rows these are a copy of
 
     def reset(self) -> None:
         """Forget all rows and faults."""
@@ -50,7 +51,7 @@ class Meter(Generic[Record]):
                 self.leader.life.spent = True  # at its next update, since it may be read until then
             self._begin(Life(), self.stream.device)
 
-    def follow(self, leader: "Meter[Any]") -> None:
+    def follow(self, leader: "Pipeline[Any]") -> None:
         """Hold the same rows as another member of a collection, which is updated on behalf of both."""
         with self.lock:
             self.stream, self.leader, self.record = leader.stream.copy(self.accumulator), leader, None
@@ -66,10 +67,14 @@ class Meter(Generic[Record]):
             self._update_from_inside_a_transform(inputs)
             return
         with self.lock:
-            if (familiar := self._recognised(inputs)) is not None:
-                self.stream.add_familiar(familiar, *inputs[:3])  # type: ignore[arg-type]
+            tensors: Any = inputs[:3]
+            if (routine := self._routine_for(inputs)) is not None:
+                self.stream.add_routinely(routine, tensors)
             elif (batch := self._admitted(inputs)[0]) is not None:
-                self.stream.add(batch.detached())
+                if self._routine is None or self._routine.is_new:
+                    self.stream.add(batch.detached())
+                else:  # as with the first batch of an epoch
+                    self.stream.add_routinely(self._routine, tensors, batch.detached())
 
     def step(self, inputs: Inputs, field: str, differentiable: bool, channel: Channel | None) -> Tensor:
         """Add a batch, and return one of its own values: over all ranks, if there is a `channel`."""
@@ -80,11 +85,14 @@ class Meter(Generic[Record]):
                 tracing.require_values(whole.preds, "This metric")
             return self._by_definition(whole, field)
         with self.lock:
-            familiar = self._recognised(inputs)
-            batch, doubts = self._admitted(inputs) if familiar is None else (familiar.batch(*inputs[:3]), {})  # type: ignore[arg-type]
-            self.was_called_in = progress.open_evaluation
-            values = self._step_values(batch, doubts, channel)
-            self.step_values = values
+            if channel is None and (routine := self._routine_for(inputs)) is not None:
+                tensors: Any = inputs[:3]
+                values = self.stream.step_routinely(routine, tensors)
+                batch = routine.familiar.batch(*tensors) if routine.familiar.has_graph else None
+            else:
+                batch, doubts = self._admitted(inputs)
+                values = self._step_values(batch, doubts, channel)
+            self.step_values, self.was_called_in = values, progress.open_evaluation
         value = values.get(field)
         assert value is not None
         if differentiable and channel is None and batch is not None and batch.needs_gradient:
@@ -106,8 +114,8 @@ class Meter(Generic[Record]):
 
     def note_reading(self) -> None:
         """Note that the rows have been reported."""
-        for meter in (self, self.leader or self):
-            meter.life.reported, meter.was_called_in = True, None
+        for pipeline in (self, self.leader or self):
+            pipeline.life.reported, pipeline.was_called_in = True, None
 
     def across_ranks(self, channel: Channel, faults: list[str] | None = None) -> Any:
         """Return the state of all ranks' rows. Every rank must call this."""
@@ -121,19 +129,20 @@ class Meter(Generic[Record]):
             del loaded[identity]
             self.record = None
 
-    def _recognised(self, inputs: Inputs) -> Familiar | None:
-        """Count an update and return how to view it, if `_admitted` would do nothing but what it did for the last."""
-        familiar, stream = self._familiar, self.stream
+    def _routine_for(self, inputs: Inputs) -> Routine | None:
+        """Count an update and return its routine, if `_admitted` would do nothing but what it did for the last."""
+        routine, stream = self._routine, self.stream
         preds, target, weight, cluster = inputs
-        if familiar is None or cluster is not None or form_of(preds, target, weight) != familiar.form:
+        if routine is None or cluster is not None or self._routine_holds_in != (stream, progress.phase):
             return None
-        if self._familiar_in != (stream, progress.phase) or self.life.spent or familiar.device != stream.device:
+        familiar = routine.familiar
+        if self.life.spent or not (familiar.fits(preds, target, weight) and familiar.device == stream.device):
             return None
-        if not (stream.is_settled and running.pass_whole(self.reader, familiar.form[0][0])):
+        if not stream.is_settled or (running.loops and not running.pass_whole(self.reader, familiar.rows)):
             return None
         self.updates += 1
         self.record = None
-        return familiar
+        return routine
 
     def _admitted(self, inputs: Inputs) -> tuple[Batch | None, dict[str, Tensor | bool]]:
         """Check an input, and return the rows that count. There are none yet if its class axis is in doubt."""
@@ -170,16 +179,19 @@ class Meter(Generic[Record]):
             stream.add_doubts(doubts)
         if arrangement.shown_axis is not None:
             stream.settle_class_axis(arrangement.shown_axis)
-        if batch is given:
-            self._get_familiar(inputs, batch, arrangement)
+        self._note_the_form(inputs, batch if batch is given else None, arrangement)
         return stream.decided(batch) if arrangement.ambiguous else batch, doubts
 
-    def _get_familiar(self, inputs: Inputs, batch: Batch, arrangement: Arrangement) -> None:
-        if inputs[3] is None and self.accumulator.rules.labels is None:
-            self._familiar, self._familiar_in = (
-                Familiar.of(inputs[:3], batch, arrangement),
-                (self.stream, progress.phase),
-            )
+    def _note_the_form(self, inputs: Inputs, whole_batch: Batch | None, arrangement: Arrangement) -> None:
+        """Make the routine that of this input, or None unless it became a whole batch through views alone."""
+        preds, target, weight, cluster = inputs
+        self._routine_holds_in = self.stream, progress.phase
+        needs_more = self.accumulator.rules.labels is not None or self.accumulator.needs_row_ids
+        if whole_batch is None or cluster is not None or needs_more:
+            self._routine = None
+        elif self._routine is None or not self._routine.familiar.fits(preds, target, weight):
+            familiar = Familiar.of((preds, target, weight), whole_batch, arrangement)
+            self._routine = None if familiar is None else Routine(familiar)
 
     def _step_values(
         self, batch: Batch | None, doubts: dict[str, Tensor | bool], channel: Channel | None

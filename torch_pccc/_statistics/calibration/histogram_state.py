@@ -12,8 +12,8 @@ from torch_pccc._inference.limits import standard_error
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.blocks import block_limit, blocks
-from torch_pccc._state.accumulator import Additive, state_name, with_faults, writable
-from torch_pccc._state.arithmetic import for_formulas, mean_over, ratio, to_tensor, where
+from torch_pccc._state.accumulator import Adder, Additive, state_name, with_faults, writable
+from torch_pccc._state.arithmetic import any_of, for_formulas, mean_over, nan_if, ratio, to_tensor
 from torch_pccc._state.fields import Sums
 from torch_pccc._state.scatter import add_by_index
 from torch_pccc._state.shortcut import Replaceable
@@ -83,9 +83,8 @@ class CalibrationAccumulator(Additive[Calibration]):
     def add(self, state: Tensor, batch: Batch) -> Tensor:
         return add_batch(self, writable(state), batch)
 
-    @property
-    def has_kernel(self) -> bool:
-        return add_batch.was_replaced
+    def adder_for(self, batch: Batch) -> Adder | None:
+        return forecasts_adder(self, batch)
 
     def block_limit(self, batch: Batch) -> int:
         """Return how many elements to take at a time. Each forecast becomes a dozen float64 terms."""
@@ -115,10 +114,11 @@ class CalibrationAccumulator(Additive[Calibration]):
         _add_forecasts(bins, cells, *by_problem)  # type: ignore[arg-type]
 
     def headline(self, state: Tensor) -> dict[str, Tensor]:
-        sums = self.fields.view(for_formulas(state))
-        with np.errstate(all="ignore"):
-            values = self.exact_values(sums)
-        return {name: to_tensor(where(sums.faults.any(), math.nan, value)) for name, value in values.items()}
+        return self._headline(self.fields.view(for_formulas(state)))
+
+    @np.errstate(all="ignore")
+    def _headline(self, sums: Sums) -> dict[str, Tensor]:
+        return {name: to_tensor(value) for name, value in nan_if(any_of(sums.faults), self.exact_values(sums)).items()}
 
     def details(self, state: Tensor) -> dict[str, Tensor]:
         sums = self.fields.view(state.cpu().numpy())
@@ -126,10 +126,9 @@ class CalibrationAccumulator(Additive[Calibration]):
         return {name: value.to(state.device) for name, value in vars(record).items() if isinstance(value, Tensor)}
 
     def checked_headline(self, state: Tensor) -> tuple[dict[str, Tensor], int]:
-        state = state.cpu()
-        sums = self.fields.view(state.numpy())
+        sums = self.fields.view(state.cpu().numpy())
         self.diverged(sums)
-        return self.headline(state), int(sums.positions)
+        return self._headline(sums), int(sums.positions)
 
     def summary(self, state: Tensor) -> Calibration:
         sums = self.fields.view(state.cpu().numpy())
@@ -144,9 +143,12 @@ class CalibrationAccumulator(Additive[Calibration]):
 
     def exact_values(self, sums: Sums) -> dict[str, Any]:
         """Return the statistics that need no histogram."""
-        ece = formulas.expected_calibration_error(sums.bin_w, sums.bin_wp, sums.bin_wy)
-        if self.options.average is not None:
-            ece = ece[0] if self.options.average == "top" else mean_over(ece, summary.occurring(sums))
+        bins = (sums.bin_w, sums.bin_wp, sums.bin_wy)
+        if self.options.average == "top":
+            ece = formulas.expected_calibration_error(*(field[0] for field in bins))
+        else:
+            ece = formulas.expected_calibration_error(*bins)
+            ece = ece if self.options.average is None else mean_over(ece, summary.occurring(sums))
         return {"ece": ece, "log_loss": ratio(sums.loss, sums.loss_w, sums.loss_w > 0)}
 
     @np.errstate(all="ignore")
@@ -176,6 +178,12 @@ def add_batch(accumulator: CalibrationAccumulator, state: Tensor, batch: Batch) 
         accumulator.add_block(state, forecasts_of(block, accumulator.options))
     state[accumulator.fields.spans["rows"]] += batch.rows
     return state
+
+
+@Replaceable
+def forecasts_adder(accumulator: CalibrationAccumulator, batch: Batch) -> Adder | None:
+    """Return `add_batch` as a kernel that is ready for this form of batch. The definition has none."""
+    return None
 
 
 def _table(sums: Sums, problem: int, diverged: bool) -> Outcomes:

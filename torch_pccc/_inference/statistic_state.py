@@ -20,8 +20,8 @@ from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.rules import checked_confidence
 from torch_pccc._input.tracing import has_values, only_operations_count
-from torch_pccc._state.accumulator import Additive, checksums, writable
-from torch_pccc._state.arithmetic import for_formulas, to_tensor, where
+from torch_pccc._state.accumulator import Adder, Additive, checksums, writable
+from torch_pccc._state.arithmetic import any_of, for_formulas, nan_if, to_tensor, where
 from torch_pccc._state.fields import Fields, Sums
 from torch_pccc._state.shortcut import Replaceable
 
@@ -38,16 +38,26 @@ def add_totals(statistic: Statistic, state: Tensor, batch: Batch) -> Tensor:
 
 
 @Replaceable
+def totals_adder(statistic: Statistic, batch: Batch) -> Adder | None:
+    """Return `add_totals` as a kernel that is ready for this form of batch. The definition has none."""
+    return None
+
+
+@Replaceable
 def headline_of(statistic: Statistic, totals: Tensor) -> dict[str, Tensor]:
     """Return the estimates that are wanted at every step."""
-    sums = statistic.fields.view(for_formulas(totals))
-    with np.errstate(all="ignore"):
-        return {name: to_tensor(value) for name, value in _unless_faulty(sums, statistic.headline(sums)).items()}
+    return _headline(statistic, statistic.fields.view(for_formulas(totals)))
 
 
-def _unless_faulty(sums: Sums, values: dict[str, Any]) -> dict[str, Any]:
-    faulty = sums.faults.any()
-    return {name: where(faulty, math.nan, value) for name, value in values.items()}
+@Replaceable
+def has_kernel(statistic: Statistic, batch: Batch) -> bool:
+    """Whether `add_totals` would hand this batch to a kernel."""
+    return False
+
+
+@np.errstate(all="ignore")
+def _headline(statistic: Statistic, sums: Sums) -> dict[str, Tensor]:
+    return {name: to_tensor(value) for name, value in nan_if(any_of(sums.faults), statistic.headline(sums)).items()}
 
 
 def _moved_together(values: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
@@ -81,9 +91,8 @@ class StatisticAccumulator(Additive[Any]):
     def for_headline(self) -> "StatisticAccumulator":
         return self if self.spread is None else StatisticAccumulator(self.statistic)
 
-    @property
-    def has_kernel(self) -> bool:
-        return self.spread is None and add_totals.was_replaced
+    def adder_for(self, batch: Batch) -> Adder | None:
+        return totals_adder(self.statistic, batch) if self.spread is None else None
 
     def add(self, state: Tensor, batch: Batch) -> Tensor:
         if self.spread is None:
@@ -111,14 +120,18 @@ class StatisticAccumulator(Additive[Any]):
     def headline(self, state: Tensor) -> dict[str, Tensor]:
         return headline_of(self.statistic, state if self.spread is None else state[: self.statistic.fields.size])
 
+    def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
+        return None if has_kernel(self.statistic, batch) else self.statistic.headline_of_batch(batch)
+
     def details(self, state: Tensor) -> dict[str, Tensor]:
         reading = None if self.spread is None else self.spread.read(self.fields.view(state), self.delta.gradient(state))
         return self._values(self.statistic.fields.view(for_formulas(state)), reading)
 
     def checked_headline(self, state: Tensor) -> tuple[dict[str, Tensor], int]:
-        totals = state[: self.statistic.fields.size].cpu()
-        count = self._checked_count(self.statistic.fields.view(for_formulas(totals)))
-        return headline_of(self.statistic, totals), count
+        totals = state if self.spread is None else state[: self.statistic.fields.size]
+        sums = self.statistic.fields.view(for_formulas(totals.cpu()))
+        count = self._checked_count(sums)
+        return _headline(self.statistic, sums), count
 
     def summary(self, state: Tensor) -> Any:
         if self.spread is None:
@@ -179,20 +192,23 @@ class StatisticAccumulator(Additive[Any]):
 
     def _checked_count(self, sums: Sums, preds_name: str = "preds") -> int:
         faults.report(sums.faults, self.rules, preds_name=preds_name)
-        count = int(sums.positions.item())
+        count = int(sums.positions)
         if count and "ww" in vars(sums):
-            faults.check_weight_scale(sums.ww.max().item())
+            faults.check_weight_scale((sums.ww.max() if sums.ww.ndim else sums.ww).item())
         return count
 
     def _values(self, sums: Sums, reading: Reading | None) -> dict[str, Tensor]:
         with np.errstate(all="ignore"):
-            values = _unless_faulty(sums, self.statistic.formula(sums))
+            values = nan_if(any_of(sums.faults), self.statistic.formula(sums))
             if reading is not None and self.confidence is not None:
                 spread = self._uncertainty(sums, values, reading)
                 for name, (low, high) in self.statistic.limits(sums, values, spread, self.confidence).items():
                     interval = {"se": spread.se[name], "low": low, "high": high}
                     values |= {f"{name}_{part}": to_tensor(value).detach() for part, value in interval.items()}
-        return {name: to_tensor(value) for name, value in values.items()}
+        # A formula may return a sum as it is, and a record must not change with the state.
+        return {
+            name: to_tensor(value if isinstance(value, Tensor) else np.array(value)) for name, value in values.items()
+        }
 
     def _uncertainty(self, sums: Sums, values: dict[str, Any], reading: Reading) -> Uncertainty:
         def like(model: Any, tensor: Tensor) -> Any:

@@ -18,16 +18,14 @@ from torch_pccc._state.scatter import sums_by_index
 # With fewer classes than this, the CPU is quicker with each class's predictions side by side, and one-hot labels.
 _FEW_CLASSES = 12
 # A smaller block gains too little from float32 to give up any precision for it.
-_LEAST_NARROW = 2**16
-# A float32 matrix-vector product over this many rows still rounds well below the manual's tolerance.
-_SHORT_RUN = 2048
+LEAST_NARROW = 2**16
 # The bytes of the one copy on an accelerator.
 _DEVICE_BYTES = 2**28
 
 
 def block_limit(batch: Batch, rules: Rules) -> int:
     """Return how many elements to sum at a time."""
-    narrow = _may_stay_narrow(batch, rules)
+    narrow = may_stay_narrow(batch, rules)
     if batch.preds.is_cpu:
         return blocks.CPU_BLOCK * (2 if narrow else 1) // (1 if _sets_the_label_aside(batch) else 2)
     if not batch.coding.target_is_indices:
@@ -39,7 +37,7 @@ def block_limit(batch: Batch, rules: Rules) -> int:
 def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[str, Tensor]:
     """Return the sums as matrices, with a row for each row of the block or else a single one."""
     sums_are_small = not (by_row and block.preds.ndim == 2)
-    narrow = _may_stay_narrow(block, rules) and block.size >= _LEAST_NARROW and sums_are_small
+    narrow = may_stay_narrow(block, rules) and block.size >= LEAST_NARROW and sums_are_small
     dtype = torch.float32 if narrow else torch.float64
     screened, over = screen(block, rules, dtype), [*([] if by_row else [0]), *range(2, block.preds.ndim)]
     summed = _sums_beside_the_label if _sets_the_label_aside(block) else _sums_of_residuals
@@ -62,7 +60,7 @@ def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[s
     return {"faults": faults.counted(joined(screened.marks, marks), sums["rr"]), **counts, **sums}
 
 
-def _may_stay_narrow(batch: Batch, rules: Rules) -> bool:
+def may_stay_narrow(batch: Batch, rules: Rules) -> bool:
     """Probabilities are scored to 1e-12, and weights may have any size, so both need float64."""
     return rules.from_logits and batch.preds.is_floating_point() and batch.preds.itemsize <= 4 and batch.weight is None
 
@@ -159,13 +157,7 @@ def _squared_lengths(others: Tensor, scale: Tensor | None) -> Tensor:
 
 def _by_class(values: Tensor, factor: Tensor | None, over: list[int]) -> Tensor:
     """Return Σ factor·values for each class. `values` is overwritten."""
-    if factor is None:
-        return _summed(values, over)
-    if values.is_cpu or 0 not in over or factor.numel() > _SHORT_RUN or not values.movedim(1, -1).is_contiguous():
-        return _summed(values.mul_(factor), over)
-    matrix = values.movedim(1, -1).view(-1, values.shape[1])
-    sums = torch.mv(matrix.T, factor.reshape(-1), out=matrix.new_empty(matrix.shape[1]))  # `out` stops autocast
-    return sums[None].double()
+    return _summed(values if factor is None else values.mul_(factor), over)
 
 
 def _by_label(label: Tensor, values: list[Tensor], classes: int, over: list[int]) -> tuple[Tensor, ...]:

@@ -1,9 +1,7 @@
-"""Fused passes for the ranking statistics of one binary problem.
+"""Fused passes that make and merge the tables of one binary problem.
 
 The loops avoid branches on the data, which a processor cannot predict when the classes interleave.
 """
-
-from typing import Any
 
 import numpy as np
 
@@ -112,23 +110,3 @@ def merge_tables(
         scores[used], non_events[used], events[used] = second[k], non_b[k], events_b[k]
         used += 1
     return int(used)
-
-
-@kernel
-def count_pairs(non_events: Array, events: Array, non_total: Any, total: Any) -> tuple[Any, ...]:
-    """Return the fields of `Pairs`, for counts whose products fit in int64 or for weights."""
-    concordant = discordant = tied = widest = non_below = below = total * 0
-    column, precision = 0, 0.0
-    for i in range(len(events)):
-        concordant += events[i] * non_below
-        discordant += non_events[i] * below
-        tied += events[i] * non_events[i]
-        gap = abs(non_below * total - below * non_total)
-        if gap >= widest:
-            widest, column = gap, i
-        hits = np.float64(total - below)
-        flagged = hits + np.float64(non_total - non_below)
-        precision += events[i] * (hits / flagged if flagged > 0 else 0.0)
-        non_below += non_events[i]
-        below += events[i]
-    return concordant, discordant, tied, widest, precision, total, non_total, column

@@ -1,0 +1,155 @@
+"""Every quick way to the sums, on drawn shapes, layouts, dtypes and faults, against the plain definition."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from samples import close, draw, weights, with_ignored
+from torch_pccc import PCCC, functional
+from torch_pccc._inference.statistic import Statistic
+from torch_pccc._input.one_call import read_input
+from torch_pccc._input.rules import checked_rules
+from torch_pccc._kernels import dispatch
+from torch_pccc._statistics.agreement.options import checked_options
+from torch_pccc._statistics.agreement.statistic import AgreementStatistic
+from torch_pccc._statistics.agreement.tricks import narrow_logits, one_step, sound_rows
+from torch_pccc._statistics.calibration import options as calibration
+from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumulator, add_batch
+
+
+def drawn(seed, tasks=("binary", "multiclass", "multiclass", "multilabel"), faults=True):
+    """Return a batch and its rules. A third of the batches have one wrong entry."""
+    rng = random.Random(seed)
+    task, logits = rng.choice(tasks), rng.random() < 0.5
+    classes, positions = rng.choice([2, 3, 7, 16, 17, 40, 130]), rng.choice([(), (), (3,), (5, 7), (40,)])
+    rows = rng.choice([1, 2, 15, 33] if positions else [2, 15, 16, 200, 700])
+    dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16])
+    p, y = draw(task, rows, classes, positions, seed, logits, dtype=dtype)
+    ignore_index, w = rng.choice([None, -100]), rng.choice([None, None, weights(rows), weights(rows).float()])
+    y = with_ignored(y) if ignore_index else y.to(rng.choice([torch.int64, torch.int32, torch.uint8, torch.float32]))
+    if faults and rng.random() < 1 / 3:
+        wrong = rng.choice(["preds", "target"] if w is None else ["preds", "target", "weight"])
+        tensor, value = {"preds": (p, rng.choice([math.nan, 1.5, -0.5])), "target": (y, 200), "weight": (w, -1)}[wrong]
+        tensor.view(-1)[rng.randrange(tensor.numel())] = value
+    if task != "binary" and rng.random() < 0.4:
+        p = p.movedim(1, -1).contiguous().movedim(-1, 1)
+    elif rng.random() < 0.2:
+        p = p.repeat_interleave(2, 0)[::2]
+    return read_input(checked_rules(task, classes, logits, ignore_index, None if task == "binary" else 1), p, y, w)
+
+
+def statistic_of(rules, average="micro", costs=None):
+    return AgreementStatistic(rules, checked_options(rules, average, "u", costs))
+
+
+def defined(statistic, batch):
+    return statistic.fields.pack(Statistic.block_sums(statistic, batch, by_row=False))
+
+
+def check(found, expected, batch, rules, may_hand_back=True):
+    """A quick way gives the definition's sums, or leaves a faulty batch to the definition."""
+    if expected[:4].any():
+        assert found is None if may_hand_back else found[:4].tolist() == expected[:4].tolist()
+    else:
+        is_narrow = rules.from_logits and batch.preds.itemsize <= 4
+        close(found, expected, (1e-6 if is_narrow else 1e-13) * batch.target.numel())
+
+
+@pytest.fixture(params=["general", pytest.param("specialised", marks=pytest.mark.heavy)])
+def seeds(request, monkeypatch, two_threads):
+    """A specialised pass takes a compilation for each seed."""
+    pytest.importorskip("numba", exc_type=ImportError)
+    from torch_pccc._kernels.cpu import plan
+
+    monkeypatch.setattr(plan, "THREAD_WORK", 500)
+    monkeypatch.setattr(plan, "LEAST_SPECIALISED", math.inf if request.param == "general" else 0)
+    return range(400 if request.param == "general" else 25)
+
+
+def test_the_passes_of_agreement(seeds):
+    from torch_pccc._kernels.cpu import agreement
+
+    for seed in seeds:
+        batch, rules = drawn(seed)
+        may_be_ordered = rules.task == "multiclass" and rules.classes <= 40
+        average, costs = [("micro", None), (None, None), ("micro", "linear" if may_be_ordered else None)][seed % 3]
+        statistic = statistic_of(rules, average, costs)
+        expected = defined(statistic, batch)
+        check(agreement.add_totals(statistic, torch.zeros_like(expected), batch), expected, batch, rules)
+
+
+@pytest.mark.parametrize("few", [0, 2**13])
+def test_the_passes_of_calibration(seeds, few, monkeypatch):
+    from torch_pccc._kernels.cpu import calibration as fused
+
+    monkeypatch.setattr(fused, "_FEW_FORECASTS", few)
+    for seed in seeds:
+        batch, rules = drawn(seed)
+        has_limits = seed % 2 and batch.target[0].numel() == 1
+        state = CalibrationAccumulator(calibration.checked_options(rules, 15, "top", 0.95 if has_limits else None))
+        expected = add_batch.definition(state, state.empty("cpu"), batch)
+        found = fused.add_batch(state, state.empty("cpu"), batch)
+        if expected[:4].any():
+            assert found is None
+            continue
+        torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-11)
+
+
+def test_the_passes_of_multiclass_ranking(seeds, monkeypatch):
+    for seed in seeds[:150]:
+        (_, p, y, w, _), rules = drawn(seed, ["multiclass"], faults=False)
+        options = {"from_logits": rules.from_logits, "ignore_index": rules.ignore_index, "class_dim": 1}
+        options |= {"average": None, "sample_weight": None if w is None else w.flatten(1)[:, 0]}
+        records = []
+        for work in (math.inf, 0):
+            monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", work)
+            records.append(functional.ranking(p, y[:, 0], "multiclass", **options))
+        for name in ("auc", "tie_rate", "ks", "average_precision", *["ks_threshold"] * (w is None)):
+            torch.testing.assert_close(*(getattr(r, name) for r in records), rtol=1e-12, atol=1e-12, equal_nan=True)
+    assert not dispatch.FAMILIES["cpu.ranking"].broken
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("narrow_from", [0, 2**16])
+def test_sound_rows(narrow_from, monkeypatch):
+    monkeypatch.setattr(sound_rows, "LEAST_NARROW", narrow_from)
+    monkeypatch.setattr(sound_rows, "_THREAD_WORK", 100)
+    monkeypatch.setattr(sound_rows, "_MOST_ROWS", 77)
+    cases = [case for seed in range(900) if sound_rows.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
+    assert len(cases) > 100
+    for batch, rules in cases:
+        statistic = statistic_of(rules)
+        check(sound_rows.totals(batch, rules, statistic.fields), defined(statistic, batch), batch, rules)
+
+
+@pytest.mark.parametrize("elements", [300, 2**26])
+def test_narrow_logits_which_only_accelerators_choose(elements, monkeypatch):
+    monkeypatch.setattr(narrow_logits, "_ELEMENTS", elements)
+    cases = [drawn(seed, ["multiclass"]) for seed in range(400)]
+    cases = [(b, r) for b, r in cases if narrow_logits.may_stay_narrow(b, r) and not b.target.is_floating_point()]
+    assert len(cases) > 40
+    for batch, rules in cases:
+        statistic = statistic_of(rules)
+        found = statistic.fields.pack(narrow_logits.block_sums(batch, rules))
+        check(found, defined(statistic, batch), batch, rules, may_hand_back=False)
+
+
+def test_the_value_of_one_step():
+    cases = [case for seed in range(1500) if one_step.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
+    assert len(cases) > 100
+    for batch, rules in cases:
+        statistic = statistic_of(rules)
+        sums, found = statistic.fields.view(defined(statistic, batch)), statistic.headline_of_batch(batch)
+        for name, value in statistic.headline(sums).items():
+            expected = value * math.nan if sums.faults.any() else value
+            tolerance = 1e-6 if rules.from_logits and batch.preds.itemsize <= 4 else 1e-12
+            torch.testing.assert_close(found[name], expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def test_one_step_of_a_constant_or_perfect_forecast():
+    assert PCCC("binary")(torch.full((7,), 0.3), torch.arange(7) % 2) == 0
+    assert PCCC("binary")(torch.rand(7), torch.ones(7, dtype=torch.int64)) == 0
+    assert PCCC("binary")(torch.tensor([1.0, 0, 0]), torch.tensor([1, 0, 0])) == 1
+    assert PCCC("binary")(torch.ones(3), torch.ones(3, dtype=torch.int64)).isnan()

@@ -1,0 +1,234 @@
+"""The fused passes of `AgreementStatistic.terms` for binary and multilabel input."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_pccc._kernels.cpu.compiler import LANES, helper, inlined
+from torch_pccc._kernels.cpu.job import Job
+from torch_pccc._kernels.cpu.memory import Pointer, add_to, advanced, load, load_as_float64, load_like, store
+from torch_pccc._kernels.cpu.tiles import (
+    AHEAD,
+    Inputs,
+    Tile,
+    along_positions,
+    in_whole_vectors,
+    offset_of,
+    preds_along_positions,
+    read_ahead,
+    tile_of,
+    weighed,
+    weights_along_positions,
+)
+from torch_pccc._kernels.cpu.vector_math import sigmoid
+from torch_pccc._kernels.cpu.vectors import Vector, all_of, converted, lanes, larger, smaller, spread, total, where
+
+
+class _Sums(NamedTuple):
+    """Running sums and extremes, by lane. A NaN shows in `rr`."""
+
+    counted: Vector
+    w: Vector
+    ww: Vector
+    rr: Vector
+    ry: Vector
+    yy: Vector
+    r: Vector
+    y: Vector
+    least: Vector
+    most: Vector
+
+
+FIELDS = 8
+
+
+@inlined
+def _offsets(job: Job) -> tuple[int, ...]:
+    """Return where the first `FIELDS` of `_Sums` go."""
+    return job.at_count, job.at_w, job.at_ww, job.at_rr, job.at_ry, job.at_yy, job.at_r, job.at_y
+
+
+@inlined
+def _no_sums() -> _Sums:
+    zero = spread(0.0)
+    return _Sums(zero, zero, zero, zero, zero, zero, zero, zero, zero, zero)
+
+
+@inlined
+def _with_weighted(s: _Sums, p: Vector, y: Vector, w: Vector) -> _Sums:
+    """Add entries whose labels are already 0 where they have no weight."""
+    p = where(w > 0, p, 0)
+    r = p - y
+    wr, wy, counted = w * r, w * y, where(w > 0, s.counted + 1, s.counted)
+    least, most = smaller(smaller(p, y), s.least), larger(larger(p, y), s.most)
+    return _Sums(
+        counted, s.w + w, s.ww + w * w, s.rr + wr * r, s.ry + wr * y, s.yy + wy * y, s.r + wr, s.y + wy, least, most
+    )
+
+
+@inlined
+def _with_plain(s: _Sums, p: Vector, y: Vector) -> _Sums:
+    """Add entries of weight 1, and leave their counting to the caller."""
+    r = p - y
+    least, most = smaller(smaller(p, y), s.least), larger(larger(p, y), s.most)
+    return _Sums(s.counted, s.w, s.ww, s.rr + r * r, s.ry + r * y, s.yy + y * y, s.r + r, s.y + y, least, most)
+
+
+@inlined
+def _are_fine(job: Job, s: _Sums) -> bool:
+    return all_of((s.least >= job.lowest) & (s.most <= job.highest) & (s.rr == s.rr))
+
+
+@inlined
+def _sigmoid_of_some(logits: Vector, count: int) -> Vector:
+    """This runs in loops of its own. Beside the sums, its long chain of steps would hold them up."""
+    return sigmoid(logits) if count >= LANES else where(lanes() < count, sigmoid(logits), 0)
+
+
+@inlined
+def _is_masked(inputs: Inputs) -> bool:
+    return inputs.weight.itemsize != 0 or inputs.ignores
+
+
+@inlined
+def label_sums(
+    job: Job, inputs: Inputs, first_tile: int, last_tile: int, out: Pointer, seen: Pointer, values: Pointer
+) -> bool:
+    """Sum some tiles, a label at a time."""
+    preds, target, weight = inputs.preds, inputs.target, inputs.weight
+    classes, logits, masked, offsets = job.classes, inputs.logits, _is_masked(inputs), _offsets(job)
+    for index in range(first_tile, last_tile):
+        tile = tile_of(job, index)
+        for k in range(classes):
+            sums, weights_are_fine = _no_sums(), spread(True)
+            for i in range(0, tile.length if logits else 0, LANES):
+                read_ahead(preds, offset_of(preds, tile, i, k), AHEAD)
+                read_ahead(target, offset_of(target, tile, i, k), 0)
+                store(values, i, _sigmoid_of_some(preds_along_positions(values, preds, tile, i, k), tile.length - i))
+            for i in range(0, tile.length, LANES):
+                read_ahead(preds, offset_of(preds, tile, i, k), AHEAD)
+                p = converted(
+                    load(values, i) if logits else preds_along_positions(values, preds, tile, i, k), np.float64
+                )
+                y = along_positions(target, tile, i, k)
+                if masked:
+                    y, w, is_weight = weighed(job, inputs, y, weights_along_positions(weight, tile, i, k))
+                    sums, weights_are_fine = _with_weighted(sums, p, y, w), weights_are_fine & is_weight
+                    store(seen, i, larger(w, load(seen, i)) if k else w)
+                else:
+                    sums = _with_plain(sums, p, y)
+            if not (all_of(weights_are_fine) and _are_fine(job, sums)):
+                return False
+            for field in range(FIELDS):
+                out[offsets[field] + k] += total(sums[field]) if masked or field > 2 else tile.length
+        positions = spread(0.0)
+        for i in range(0, tile.length if masked else 0, LANES):
+            positions = where(load(seen, i) > 0, positions + 1, positions)
+        out[job.at_positions] += total(positions) if masked else tile.length
+    return True
+
+
+@inlined
+def label_row_sums(
+    job: Job, inputs: Inputs, first_tile: int, last_tile: int, out: Pointer, lines: Pointer, values: Pointer
+) -> bool:
+    """Sum some tiles of multilabel input whose labels are adjacent in memory.
+
+    So that few labels still fill the vectors, `fold` neighbouring positions make one long row. Each of its columns has
+    its own sums, which go to their labels at the end.
+    """
+    columns, masked, offsets, positions = job.fold * job.classes, _is_masked(inputs), _offsets(job), 0
+    pitch = in_whole_vectors(columns)
+    for at in range(0, FIELDS * pitch, LANES):
+        store(lines, at, spread(0.0))
+    weights = advanced(lines, FIELDS * pitch)
+    for index in range(first_tile, last_tile):
+        tile = tile_of(job, index)
+        if inputs.weight.itemsize:
+            _spread_weights(job, inputs, tile, weights)
+        if not _add_columns(job, inputs, tile, lines, weights, values):
+            return False
+        positions += _positions_that_count(job, tile, weights) if masked else tile.length
+    out[job.at_positions] += positions
+    for field in range(FIELDS):
+        for start in range(0, columns if masked or field > 2 else 0, job.classes):
+            for k in range(job.classes):
+                out[offsets[field] + k] += lines[field * pitch + start + k]
+        for k in range(0 if masked or field > 2 else job.classes):
+            out[offsets[field] + k] += positions
+    return True
+
+
+@inlined
+def _weight_pitch(job: Job) -> int:
+    """Return the distance between two positions in the scratch copy of the weights."""
+    return job.classes if job.fold > 1 else in_whole_vectors(job.classes)
+
+
+@inlined
+def _spread_weights(job: Job, inputs: Inputs, tile: Tile, weights: Pointer) -> None:
+    weight, classes, pitch = inputs.weight, job.classes, _weight_pitch(job)
+    for i in range(tile.length):
+        w = spread(1.0)
+        for k in range(0, classes, LANES):
+            if weight.class_step or not k:
+                count = classes - k if weight.class_step else LANES
+                w = load_as_float64(
+                    weight.kind, weight.address, offset_of(weight, tile, i, k), weight.class_step, count
+                )
+            store(weights, i * pitch + k, w)
+
+
+@inlined
+def _add_columns(job: Job, inputs: Inputs, tile: Tile, lines: Pointer, weights: Pointer, values: Pointer) -> bool:
+    preds, target, classes, fold = inputs.preds, inputs.target, job.classes, job.fold
+    pitch, weight_pitch, fine = in_whole_vectors(fold * classes), _weight_pitch(job), True
+    if inputs.logits:
+        _activate_rows(job, inputs, tile, values)
+    for column in range(0, fold * classes, LANES):
+        sums, weights_are_fine = _no_sums(), spread(True)
+        for row, i in enumerate(range(0, tile.length, fold)):
+            count = min(fold, tile.length - i) * classes - column
+            if count <= 0:
+                break
+            at_preds, at_target = offset_of(preds, tile, i, column), offset_of(target, tile, i, column)
+            read_ahead(preds, at_preds, tile.length * preds.inner_step * preds.itemsize)
+            read_ahead(target, at_target, tile.length * target.inner_step * target.itemsize)
+            if inputs.logits:
+                p = converted(load(values, row * pitch + column), np.float64)
+            else:
+                p = converted(load_like(values, preds.kind, preds.address, at_preds, 1, count), np.float64)
+            y = load_as_float64(target.kind, target.address, at_target, 1, count)
+            if _is_masked(inputs):
+                w = load(weights, i * weight_pitch + column) if inputs.weight.itemsize else spread(1.0)
+                y, w, is_weight = weighed(job, inputs, y, w if count >= LANES else where(lanes() < count, w, 0))
+                sums, weights_are_fine = _with_weighted(sums, p, y, w), weights_are_fine & is_weight
+                if inputs.ignores:
+                    store(weights, i * weight_pitch + column, w)
+            else:
+                sums = _with_plain(sums, p, y)
+        fine &= all_of(weights_are_fine) and _are_fine(job, sums)
+        for field in range(FIELDS):
+            add_to(lines, field * pitch + column, sums[field])
+    return fine
+
+
+@inlined
+def _activate_rows(job: Job, inputs: Inputs, tile: Tile, values: Pointer) -> None:
+    preds, classes, fold = inputs.preds, job.classes, job.fold
+    for row, i in enumerate(range(0, tile.length, fold)):
+        start, length = offset_of(preds, tile, i, 0), min(fold, tile.length - i) * classes
+        for column in range(0, length, LANES):
+            logits = load_like(values, preds.kind, preds.address, start + column, 1, length - column)
+            store(values, row * in_whole_vectors(fold * classes) + column, _sigmoid_of_some(logits, length - column))
+
+
+@helper
+def _positions_that_count(job: Job, tile: Tile, weights: Pointer) -> int:
+    positions, pitch = 0, _weight_pitch(job)
+    for i in range(tile.length):
+        for k in range(job.classes):
+            if weights[i * pitch + k] > 0:
+                positions += 1
+                break
+    return positions

@@ -1,0 +1,116 @@
+"""Fused passes that count the pairs of a table, or of each class against the rest."""
+
+from typing import Any
+
+import numpy as np
+
+from torch_pccc._kernels.cpu.compiler import LANES, helper, kernel
+from torch_pccc._kernels.cpu.memory import Array, gather, load_some, pointer_to
+from torch_pccc._kernels.cpu.vectors import bits_of, converted, lane, lanes, larger, largest, smallest, spread, where
+from torch_pccc._kernels.cpu.vectors import total as sum_of
+
+# Columns of a table that are worked on at a time.
+_STRETCH = 512
+# Up to this many scores, comparing a vector with each is quicker than a search.
+_FEW_BOUNDS = 64
+
+
+@kernel
+def count_pairs(non_events: Array, events: Array, non_total: Any, total: Any) -> tuple[Any, ...]:
+    """Return the fields of `Pairs`, for counts whose products fit in int64 or for weights."""
+    running = np.empty((2, _STRETCH + LANES), events.dtype)
+    non_events_below, events_below = pointer_to(running[0]), pointer_to(running[1])
+    concordant = discordant = tied = widest = spread(total * 0)
+    widest_column, precision = spread(0), spread(0.0)
+    non_below = below = total * 0
+    for start in range(0, len(events), _STRETCH):
+        # Only the running sums must be made one at a time.
+        length = min(_STRETCH, len(events) - start)
+        own_non_events, own_events = pointer_to(non_events[start:]), pointer_to(events[start:])
+        for i in range(length):
+            non_events_below[i], events_below[i] = non_below, below
+            non_below, below = non_below + own_non_events[i], below + own_events[i]
+        for i in range(0, length, LANES):
+            here, hits_here = load_some(own_non_events, i, 1, length - i), load_some(own_events, i, 1, length - i)
+            lower, hits_lower = load_some(non_events_below, i, 1, length - i), load_some(events_below, i, 1, length - i)
+            concordant, discordant = concordant + hits_here * lower, discordant + here * hits_lower
+            tied += here * hits_here
+            gap = lower * total - hits_lower * non_total
+            gap = larger(gap, 0 - gap)
+            is_widest = (gap >= widest) & (lanes() < length - i)
+            widest = where(is_widest, gap, widest)
+            widest_column = where(is_widest, converted(lanes(), np.int64) + (start + i), widest_column)
+            hits = converted(total - hits_lower, np.float64)
+            flagged = hits + converted(non_total - lower, np.float64)
+            precision += where(flagged > 0, converted(hits_here, np.float64) * (hits / flagged), 0)
+    running[0, 0] = 0  # Numba frees an array after its last use, and knows nothing of the pointers
+    gap = largest(widest)
+    column = largest(where(widest == gap, widest_column, 0))
+    return sum_of(concordant), sum_of(discordant), sum_of(tied), gap, sum_of(precision), total, non_total, column
+
+
+@kernel
+def pairs_between_events(
+    scores: Array, marks: Array, bounds: Array, numbers: Array, sums: Array, precision: Array, thresholds: Array
+) -> None:
+    """Fill in each class's pairs and threshold. Its `bounds` start with its events' scores, sorted, and are changed."""
+    mass = np.empty((2, 2 * bounds.shape[1] + 1), sums.dtype)
+    for k in range(len(scores)):
+        distinct = _keep_distinct(bounds[k], numbers[k])
+        columns = 2 * distinct + 1
+        mass[:, :columns] = 0
+        _pool(scores[k], marks[k], bounds[k], distinct, mass[0], mass[1])
+        if columns > 1 and mass[0, columns - 1] == 0:  # no score lies above the last event
+            columns -= 1
+        non_events, events = mass[0, :columns], mass[1, :columns]
+        found = count_pairs(non_events, events, non_events.sum(), events.sum())
+        sums[0, k], sums[1, k], sums[2, k], sums[3, k], precision[k], sums[5, k], sums[6, k], column = found
+        sums[7, k], thresholds[k] = column, _lowest_in(column, scores[k], marks[k], bounds[k])
+
+
+@helper
+def _keep_distinct(bounds: Array, number: int) -> int:
+    distinct = min(1, number)
+    for i in range(1, number):
+        bounds[distinct] = bounds[i]
+        distinct += bounds[distinct] != bounds[distinct - 1]
+    return distinct
+
+
+@helper
+def _pool(scores: Array, marks: Array, bounds: Array, distinct: int, non_events: Array, events: Array) -> None:
+    """Add each row to its column: 2j + 1 if it equals bound j, and 2j if it lies in the gap below that."""
+    own_scores, own_marks, own_bounds = pointer_to(scores), pointer_to(marks), pointer_to(bounds)
+    table, side = pointer_to(non_events), (events.ctypes.data - non_events.ctypes.data) // events.itemsize
+    for start in range(0, len(scores), LANES):
+        count = len(scores) - start
+        score, column = load_some(own_scores, start, 1, count), lanes() * 0
+        if distinct <= _FEW_BOUNDS:
+            for j in range(distinct):
+                column = where(score > own_bounds[j], 2 * j + 2, where(score == own_bounds[j], 2 * j + 1, column))
+        else:
+            remaining = distinct
+            while remaining > 1:  # a binary search in each lane, for the last bound that is not above the score
+                half = remaining // 2
+                column = where(gather(own_bounds, column + half) <= score, column + half, column)
+                remaining -= half
+            bound = gather(own_bounds, column)
+            column = where(score > bound, 2 * column + 2, where(score == bound, 2 * column + 1, 0))
+        for i in range(min(count, LANES)):
+            mark = own_marks[start + i]
+            table[lane(column, i) + np.int64(side) * (mark > 0)] += abs(mark)
+
+
+@helper
+def _lowest_in(column: int, scores: Array, marks: Array, bounds: Array) -> Any:
+    """Return the lowest score of a column, or NaN if no row counts."""
+    if column % 2:
+        return bounds[column // 2] + 0  # adding 0 turns −0.0 into 0.0
+    floor, lowest, found = bounds[max(0, column // 2 - 1)], spread(scores.dtype.type(np.inf)), spread(False)
+    for i in range(0, len(scores), LANES):
+        score = load_some(pointer_to(scores), i, 1, len(scores) - i)
+        is_candidate = (load_some(pointer_to(marks), i, 1, len(marks) - i) != 0) & (
+            (score > floor) | spread(column == 0)
+        )
+        lowest, found = where(is_candidate & (score < lowest), score, lowest), found | is_candidate
+    return smallest(lowest) + 0 if bits_of(found) else np.nan

@@ -1,0 +1,39 @@
+"""What a metric remembers of the form of its last input, so that the next of that form goes straight to the sums."""
+
+from typing import Any
+
+from torch_pccc._input.familiar import Familiar
+from torch_pccc._state.accumulator import Accumulator, Adder
+from torch_pccc._state.backlog import Shelf, Tensors, is_small
+
+# A shelf is made for a form that has waited this often.
+_WAITS_BEFORE_A_SHELF = 8
+
+
+class Routine:
+    """A familiar form, and the way in which batches of it are added: by a kernel, through the backlog, or at once."""
+
+    def __init__(self, familiar: Familiar) -> None:
+        self.familiar = familiar
+        self.is_new = True  # until the form comes again; a loop whose shapes vary should pay for no planning
+        self.waits = is_small(familiar.size, familiar.is_cpu)
+        self.adder: Adder | None = None
+        self.should_ask = True
+        self._shelf: Shelf | None = None
+        self._times_waited = 0
+
+    def ask_for_a_kernel(self, accumulator: Accumulator[Any, Any], tensors: Tensors) -> None:
+        """Take the accumulator's adder for this form, if it has one by now."""
+        self.should_ask = self.is_new = False
+        if self.familiar.is_read_in_place:
+            self.adder = accumulator.adder_for(self.familiar.batch(*tensors).detached())
+        if self.adder is not None:
+            self._shelf = None
+
+    def shelf_for(self, tensors: Tensors) -> Shelf | None:
+        """Return where an input that is about to wait should be kept, if this form has earned a place of its own."""
+        if self._shelf is None and self.familiar.is_cpu:
+            self._times_waited += 1
+            if self._times_waited >= _WAITS_BEFORE_A_SHELF:
+                self._shelf = Shelf(self.familiar, tensors)
+        return self._shelf
