@@ -109,8 +109,16 @@ def test_kernels_take_over_only_after_enough_work(monkeypatch):
     [
         ("agreement", ["add_totals"], lambda p, y: pccc(p, y, "binary")),
         ("calibration", ["add_batch"], lambda p, y: calibration(p, y, "binary")),
-        ("ranking", ["mark", "tabulate", "count_pairs"], ranking),
-        ("ranking", ["mark", "tabulate", "count_pairs"], lambda p, y: ranking(p, y, sample_weight=p)),
+        ("ranking", ["table_in_one_go", "count_pairs"], ranking),
+        ("ranking", ["mark", "tabulate"], lambda p, y: stream(Concordance(), p, y).compute()),
+        (
+            "ranking",
+            ["mark_whole_input", "pairs_between_events"],
+            lambda *_: ranking(*draw("multiclass", 900, 40), "multiclass"),
+        ),
+        ("agreement", ["totals_adder"], lambda p, y: stream(PCCC("binary"), p, y)),
+        ("calibration", ["forecasts_adder"], lambda p, y: stream(CalibrationError("binary"), p, y)),
+        ("ranking", ["table_in_one_go", "count_pairs"], lambda p, y: ranking(p, y, sample_weight=p)),
         (
             "ranking",
             ["merged"],

@@ -89,14 +89,10 @@ def across_ranks(
         assert isinstance(state, Tensor)
         headers, total = _sums_across_ranks(own, state, channel)
     else:
-        fields = {name: tensor.to("cpu", copy=True) for name, tensor in accumulator.to_fields(state).items()}
-        messages = channel.all_messages((own.tolist(), fields), device)
-        headers = np.array([message[0] for message in messages])
-        states = (
-            accumulator.from_fields(message[1])
-            for message, counts in zip(messages, _counting(headers), strict=True)
-            if counts
-        )
+        messages = channel.all_tensors([torch.from_numpy(own), *accumulator.to_tensors(state)], device)
+        headers = np.array([header.numpy() for header, *_ in messages])
+        counting = zip(messages, _counting(headers), strict=True)
+        states = (accumulator.from_tensors(message[1:]) for message, counts in counting if counts)
         total = accumulator.copy(reduce(accumulator.merge, states), device)
     columns = _Header._make(headers.T[: len(header)])
     if np.any(columns.pieces):

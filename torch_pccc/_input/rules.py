@@ -1,12 +1,13 @@
 """The options that say what an input is, and the checks that options share."""
 
 import operator
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 from torch_pccc._input.labels import IGNORED, Labels
 
 Task = Literal["binary", "multiclass", "multilabel"]
 
+_Switch = Literal[True, False]
 MAX_STATE_BYTES = 2**28
 
 
@@ -42,7 +43,7 @@ def checked_rules(
 ) -> Rules:
     """Build the rules from a user's arguments."""
     check_choice("task", task, Task)
-    check_choice("from_logits", from_logits, Literal[True, False])
+    check_choice("from_logits", from_logits, _Switch)
     ignore_index = None if ignore_index is None else checked_integer("ignore_index", ignore_index)
     class_dim = None if class_dim is None else checked_integer("class_dim", class_dim)
     named = None if labels is None else Labels(labels)
@@ -70,8 +71,8 @@ def checked_classes(task: Task, classes: int | None) -> int:
 
 def check_choice(name: str, value: object, choices: Any) -> None:
     """Refuse a value that is not in the `Literal` type `choices`."""
-    if value not in get_args(choices):
-        raise ValueError(f"`{name}` must be one of {get_args(choices)}, got {value!r}.")
+    if value not in choices.__args__:
+        raise ValueError(f"`{name}` must be one of {choices.__args__}, got {value!r}.")
 
 
 def checked_integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:

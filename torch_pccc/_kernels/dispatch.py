@@ -106,9 +106,14 @@ def _headline(statistic: Any, totals: Tensor) -> Demand:
 
 
 def _marking(batch: Batch, options: Any) -> Demand:
-    if options.binary and options.bin_width is None and not batch.coding.preds_are_two_columns:
-        return (batch.preds, batch.target, batch.weight), batch.size * _WORK_OF_A_SORTED_ROW
+    if options.binary:
+        return _marking_events(batch, options)
     return None if options.rules.from_logits else _marking_classes(batch, options)
+
+
+def _marking_events(batch: Batch, options: Any) -> Demand:
+    is_plain = options.binary and options.bin_width is None and not batch.coding.preds_are_two_columns
+    return ((batch.preds, batch.target, batch.weight), batch.size * _WORK_OF_A_SORTED_ROW) if is_plain else None
 
 
 def _marking_classes(batch: Batch, options: Any) -> Demand:
@@ -161,6 +166,7 @@ def offer_kernels() -> None:
     _offer(rows.mark, _marking, cpu="cpu.ranking")
     _offer(rows.mark_whole_input, _marking_classes, cpu="cpu.ranking")
     _offer(one_against_rest.pairs_between_events, _pairing_classes, cpu="cpu.ranking")
+    _offer(table.table_in_one_go, _marking_events, cpu="cpu.ranking")
     _offer(table.tabulate, _tabulating, cpu="cpu.ranking")
     _offer(table.merged, _merging, cpu="cpu.ranking")
     _offer(formulas.count_pairs, _pairing, cpu="cpu.ranking")

@@ -36,6 +36,13 @@ def to_tensor(array: Array) -> Tensor:
     return array if isinstance(array, Tensor) else torch.from_numpy(np.asarray(array))
 
 
+def to_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
+    """Do as `to_tensor` for named values. Several float64 numbers are converted together, which is quicker."""
+    if set(map(type, values.values())) == {np.float64}:
+        return dict(zip(values, torch.from_numpy(np.array([*values.values()])).unbind(), strict=True))
+    return {name: to_tensor(value) for name, value in values.items()}
+
+
 def constant(array: Array) -> Any:
     """Return the same values with no gradient."""
     return array.detach() if isinstance(array, Tensor) else array

@@ -42,7 +42,9 @@ def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...]) -> Plan | None
         return None
     own = {"parts": statistic.fields.width("w"), "per_class": not statistic.options.pooled}
     if statistic.rules.task == "multiclass":
-        tiling = _class_tiling(walk, classes, may_go_along_classes=costs is None)
+        tiling = _class_tiling(
+            walk, classes, costs is None and has_rows_of_classes(walk, classes, statistic.rules.from_logits)
+        )
     elif classes > 1 and walk.steps[0].of_class == walk.steps[1].of_class == 1:
         own["fold"] = _fold(walk, classes)
         tiling = _label_row_tiling(walk, classes, own["fold"])
@@ -55,8 +57,7 @@ def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...]) -> Plan | None
     return Plan(tiling, statistic.rules, statistic.fields, forms, walk, **own, **ordered)
 
 
-def _class_tiling(walk: Walk, classes: int, may_go_along_classes: bool) -> Tiling:
-    along_classes = may_go_along_classes and has_rows_of_classes(walk, classes)
+def _class_tiling(walk: Walk, classes: int, along_classes: bool) -> Tiling:
     if along_classes:
         width = min(walk.inners, max(1, min(128, 2**12 // classes)))
         entries = width * padded(classes)

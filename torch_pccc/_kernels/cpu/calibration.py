@@ -9,7 +9,7 @@ from torch_pccc._kernels.cpu import forecast_sums, team
 from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, padded, readable_walk, width_by_class
 from torch_pccc._kernels.walk import Form, forms_of
 from torch_pccc._state.accumulator import Adder
-from torch_pccc._statistics.calibration.histogram_state import CELLS, LOGIT_RANGE, CalibrationAccumulator
+from torch_pccc._statistics.calibration.histogram_state import CELL_ORIGIN, CELLS, LOGIT_RANGE, CalibrationAccumulator
 from torch_pccc._statistics.calibration.logistic import EDGE
 
 # A forecast costs as much as this many elements of a plain sum.
@@ -36,7 +36,10 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
     if walk is None:
         return None
     (rows, classes, *_), multiclass = forms[0][0], accumulator.rules.task == "multiclass"
-    along_classes, forecasts = multiclass and has_rows_of_classes(walk, classes), 1 if multiclass else classes
+    along_classes, forecasts = (
+        multiclass and has_rows_of_classes(walk, classes, accumulator.rules.from_logits),
+        1 if multiclass else classes,
+    )
     # Short tiles share few long rows evenly among the threads.
     width = (
         min(walk.inners, max(1, min(240, 2**13 // classes))) if along_classes else width_by_class(walk, classes, 256)
@@ -54,5 +57,6 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
         # Lines that one thread fills and another adds cost more to hand over than a few classes do to read.
         may_use_threads=not is_few or (multiclass and classes >= 2 * _WORK_OF_A_FORECAST),
     )
-    own = {"rows": rows, "bins": accumulator.options.n_bins, "cells": CELLS, "logit_range": LOGIT_RANGE, "edge": EDGE}
+    own = {"rows": rows, "bins": accumulator.options.n_bins, "cells": CELLS, "edge": EDGE}
+    own |= {"cell_origin": CELL_ORIGIN, "cells_per_logit": CELLS / 2 / LOGIT_RANGE}
     return Plan(tiling, accumulator.rules, accumulator.fields, forms, walk, **own)

@@ -217,7 +217,7 @@ def _scan_by_class(job: Job, inputs: Inputs, tile: Tile, lines: Pointer, values:
 @helper
 def _find_places(job: Job, length: int, lines: Pointer) -> None:
     """Fill in each forecast's bin, its logit and its cell of the histogram."""
-    forecast, reach, bins, cells, edge = line(job, lines, _FORECAST), job.logit_range, job.bins, job.cells, job.edge
+    forecast, bins, cells, edge = line(job, lines, _FORECAST), job.bins, job.cells, job.edge
     for i in range(0, length, LANES):
         p = where(load(line(job, lines, _WEIGHT), i) > 0, _within(load(forecast, i), 0, 1), 0)
         store(forecast, i, p)
@@ -225,7 +225,7 @@ def _find_places(job: Job, length: int, lines: Pointer) -> None:
         if job.at_cell_w >= 0:
             kept_from_the_ends = _within(p, edge, 1 - edge)
             logit = log(kept_from_the_ends / (1 - kept_from_the_ends))
-            cell = _within((logit + reach) * (cells / 2 / reach), 0, cells - 1)
+            cell = _within((logit + job.cell_origin) * job.cells_per_logit, 0, cells - 1)
             store(line(job, lines, _LOGIT), i, logit)
             store(_as_integers(job, lines, _CELL), i, converted(cell, np.int32))
 

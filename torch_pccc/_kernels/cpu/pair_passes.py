@@ -16,6 +16,16 @@ _FEW_BOUNDS = 64
 
 
 @kernel
+def totals(non_events: Array, events: Array) -> tuple[Any, Any]:
+    """Return the weight of each class."""
+    non_total = total = spread(events.dtype.type(0))
+    for i in range(0, len(events), LANES):
+        non_total += load_some(pointer_to(non_events), i, 1, len(events) - i)
+        total += load_some(pointer_to(events), i, 1, len(events) - i)
+    return sum_of(non_total), sum_of(total)
+
+
+@kernel
 def count_pairs(non_events: Array, events: Array, non_total: Any, total: Any) -> tuple[Any, ...]:
     """Return the fields of `Pairs`, for counts whose products fit in int64 or for weights."""
     running = np.empty((2, _STRETCH + LANES), events.dtype)
@@ -63,7 +73,7 @@ def pairs_between_events(
         if columns > 1 and mass[0, columns - 1] == 0:  # no score lies above the last event
             columns -= 1
         non_events, events = mass[0, :columns], mass[1, :columns]
-        found = count_pairs(non_events, events, non_events.sum(), events.sum())
+        found = count_pairs(non_events, events, *totals(non_events, events))
         sums[0, k], sums[1, k], sums[2, k], sums[3, k], precision[k], sums[5, k], sums[6, k], column = found
         sums[7, k], thresholds[k] = column, _lowest_in(column, scores[k], marks[k], bounds[k])
 

@@ -23,8 +23,6 @@ THREAD_WORK = 2**13
 SCRATCH = 2**25
 # From this much work in a batch, its dtypes and options get a compilation of their own.
 LEAST_SPECIALISED = 2**14
-# With fewer classes than this, a vector is better filled with positions.
-FEW_CLASSES = LANES
 # A pass may sum a row in float32. So a row that is this near the limit is left to the definition.
 _ROUNDING = 1e-3
 _NOTHING_KNOWN = (*[(UNKNOWN,) * 3] * 3, (UNKNOWN,) * len(SWITCHES))
@@ -112,9 +110,9 @@ def readable_walk(forms: tuple[Form, ...]) -> Walk | None:
     return walk_of(forms) if all(dtype in KINDS for _, _, dtype in forms) else None
 
 
-def has_rows_of_classes(walk: Walk, classes: int) -> bool:
-    """Whether each position's predictions are adjacent in memory, and enough to be worth a vector."""
-    return walk.steps[0].of_class == 1 and classes >= FEW_CLASSES
+def has_rows_of_classes(walk: Walk, classes: int, logits: bool) -> bool:
+    """Whether each position's predictions are adjacent in memory, and enough to make up for the idle lanes."""
+    return walk.steps[0].of_class == 1 and classes >= (LANES * 7 // 4 if logits else LANES)
 
 
 def width_by_class(walk: Walk, classes: int, most: int = 512) -> int:

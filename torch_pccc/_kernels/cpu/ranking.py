@@ -30,19 +30,29 @@ def mark(batch: Batch, options: RankingOptions) -> Marked | None:
     """Mark a batch, unless it has rare types or faults."""
     if not options.binary:
         return mark_whole_input(batch, options)
-    scores = batch.preds.reshape(-1)
-    if scores.dtype in (torch.bfloat16, torch.float16):
-        scores = scores.float()
-    if scores.dtype not in _SCORES or batch.target.dtype not in _LABELS:
+    marked = _marked(batch, options)
+    if marked is None:
         return None
-    weights = None if batch.weight is None else _vector(batch.weight.double())
-    marks = np.empty(scores.shape[0], np.int8 if weights is None else np.float64)
-    ignore = options.rules.ignored_code
-    if not table_passes.mark(
-        _vector(scores), _vector(batch.target), weights, math.nan if ignore is None else ignore * 1.0, marks
-    ):
+    scores = batch.preds.reshape(-1) if batch.preds.dtype in _SCORES else torch.from_numpy(marked[0])
+    return Marked(Rows(scores, torch.from_numpy(marked[1])), None)
+
+
+def table_in_one_go(batch: Batch, options: RankingOptions) -> Table | None:
+    """Return the table of a binary batch, unless it has rare types or faults."""
+    marked = _marked(batch, options)
+    return None if marked is None else _table(*marked)
+
+
+def _marked(batch: Batch, options: RankingOptions) -> tuple[Array, Array] | None:
+    _, preds, target, weight, _ = batch
+    if preds.dtype in (torch.bfloat16, torch.float16):
+        preds = preds.float()
+    if preds.dtype not in _SCORES or target.dtype not in _LABELS:
         return None
-    return Marked(Rows(scores, torch.from_numpy(marks)), None)
+    scores, weights = _vector(preds), None if weight is None else _vector(weight.double())
+    marks = np.empty(len(scores), np.int8 if weights is None else np.float64)
+    ignore = math.nan if options.rules.ignored_code is None else options.rules.ignored_code * 1.0
+    return (scores, marks) if table_passes.mark(scores, _vector(target), weights, ignore, marks) else None
 
 
 def mark_whole_input(batch: Batch, options: RankingOptions) -> Marked | None:
@@ -93,8 +103,11 @@ def pairs_between_events(scores: Array, marks: Array, places: Array) -> list[Arr
 
 def tabulate(rows: Rows) -> Table:
     """Return the table of some rows."""
-    scores, marks = _vector(rows.scores), _vector(rows.marks)
-    if rows.weighted:
+    return _table(_vector(rows.scores), _vector(rows.marks))
+
+
+def _table(scores: Array, marks: Array) -> Table:
+    if marks.dtype.kind == "f":
         order = ascending_order(scores)
         sorted_rows = scores.take(order), marks.take(order)
         del order
@@ -117,12 +130,11 @@ def merged(a: Table, b: Table) -> Table | None:
 
 def count_pairs(mass: Array) -> Pairs | None:
     """Sum over the pairs of one table, unless there are too many for int64."""
-    non_total, total = mass.sum(1).tolist()
+    non_events, events = np.ascontiguousarray(mass[0]), np.ascontiguousarray(mass[1])
+    non_total, total = pair_passes.totals(non_events, events)
     if not non_total * total < (2**62 if mass.dtype.kind == "i" else math.inf):
         return None
-    return Pairs(
-        *pair_passes.count_pairs(np.ascontiguousarray(mass[0]), np.ascontiguousarray(mass[1]), non_total, total)
-    )
+    return Pairs(*pair_passes.count_pairs(non_events, events, non_total, total))
 
 
 def _vector(tensor: Tensor) -> Array:

@@ -5,8 +5,9 @@ The loops avoid branches on the data, which a processor cannot predict when the 
 
 import numpy as np
 
-from torch_pccc._kernels.cpu.compiler import kernel
-from torch_pccc._kernels.cpu.memory import Array
+from torch_pccc._kernels.cpu.compiler import LANES, helper, kernel
+from torch_pccc._kernels.cpu.memory import Array, Pointer, load, pointer_to, store
+from torch_pccc._kernels.cpu.vectors import all_of, lane
 
 
 @kernel
@@ -60,15 +61,31 @@ def merge_classes(first: Array, second: Array, scores: Array, non_events: Array,
     for k in range(j, end_j):
         scores[i + k], events[i + k] = second[k], 1
 
-    column, rows, hits = zero, zero, zero
-    previous = scores[0]
-    for k in range(len(scores)):
-        value = scores[k]
-        fresh = np.uint64(value != previous)
-        carried = fresh - one  # all bits set within a run of equal scores
-        column, rows, hits = column + fresh, (rows & carried) + one, (hits & carried) + np.uint64(events[k])
-        scores[column], non_events[column], events[column], previous = value + 0, rows - hits, hits, value
-    return int(np.int64(column + one))
+    return _pool_equal_scores(pointer_to(scores), pointer_to(non_events), pointer_to(events), len(scores))
+
+
+@helper
+def _pool_equal_scores(scores: Pointer, non_events: Pointer, events: Pointer, length: int) -> int:
+    """Turn sorted rows, whose `events` are 0 or 1, into columns in place. Return their number."""
+    column, rows, hits, previous = 0, 1, events[0], scores[0]
+    scores[0], non_events[0] = previous + 0, 1 - hits  # adding 0 turns −0.0 into 0.0
+    for start in range(1, length, LANES):
+        if start + LANES < length:
+            values = load(scores, start)
+            if scores[start] != previous and all_of(values != load(scores, start + 1)):  # most real scores are distinct
+                labels = load(events, start)
+                store(scores, column + 1, values + 0)
+                store(events, column + 1, labels)
+                store(non_events, column + 1, 1 - labels)
+                column, rows, hits, previous = column + LANES, 1, lane(labels, LANES - 1), lane(values, LANES - 1)
+                continue
+        for k in range(start, min(start + LANES, length)):
+            value = scores[k]
+            fresh = int(value != previous)
+            carried = fresh - 1  # all bits set within a run of equal scores
+            column, rows, hits = column + fresh, (rows & carried) + 1, (hits & carried) + events[k]
+            scores[column], non_events[column], events[column], previous = value + 0, rows - hits, hits, value
+    return column + 1
 
 
 @kernel

@@ -26,6 +26,8 @@ from torch_pccc._statistics.calibration.record import Calibration
 
 # The histogram is even in the logit. Bins that are even in p would lose the slope of a confident model.
 CELLS, LOGIT_RANGE = 4096, 16
+# A half-precision logit lies exactly on a cell's edge. This keeps it to one side, however the sigmoid has rounded.
+CELL_ORIGIN = LOGIT_RANGE + 1e-7
 
 # The fields of each group lie side by side, so that one scatter fills them all.
 BIN_SUMS = ("bin_count", "bin_w", "bin_ww", "bin_wp", "bin_wy", "bin_wyy", "bin_wrr")
@@ -50,7 +52,7 @@ def _add_forecasts(bins: Tensor, cells: Tensor, p: Tensor, y: Tensor, w: Tensor 
     if len(cells):
         logit = p.logit(EDGE)
         squares = [ww, ww * y, wy * wy] if len(cells) > len(CELL_SUMS) else []
-        add(cells, (logit + LOGIT_RANGE) * (CELLS / 2 / LOGIT_RANGE), [w, wy, wp, w * logit, *squares])
+        add(cells, (logit + CELL_ORIGIN) * (CELLS / 2 / LOGIT_RANGE), [w, wy, wp, w * logit, *squares])
 
 
 class CalibrationAccumulator(Additive[Calibration]):

@@ -20,7 +20,15 @@ from torch_pccc._statistics.ranking import summary
 from torch_pccc._statistics.ranking.options import RankingOptions
 from torch_pccc._statistics.ranking.record import Ranking
 from torch_pccc._statistics.ranking.rows import Rows, concatenated, mark
-from torch_pccc._statistics.ranking.table import Table, collapsed, column_for_each, merged_all, on_one_scale, tabulate
+from torch_pccc._statistics.ranking.table import (
+    Table,
+    collapsed,
+    column_for_each,
+    merged_all,
+    on_one_scale,
+    table_in_one_go,
+    tabulate,
+)
 
 # Bytes of rows that may always wait. Tabulating on an accelerator reads a size back, so it is rarer there.
 CPU_WAITING, DEVICE_WAITING = 2**19, 2**23
@@ -159,6 +167,10 @@ class ExactScores(RowAccumulator):
             if lengths[0]:
                 total += checksums(np.concatenate([*columns, table.mass.sum(1).tolist()]), [0, *lengths])
         return total
+
+    def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
+        table = table_in_one_go(batch, self.options)
+        return None if table is None else summary.step_values(table, None, self.options)
 
     def headline(self, state: Scores) -> dict[str, Tensor]:
         if len(state.rows) == 1 and not state.tables and not state.faults.is_cpu:

@@ -23,7 +23,7 @@ from torch_pccc._statistics.ranking.one_against_rest import pairs_by_class
 from torch_pccc._statistics.ranking.options import RankingOptions
 from torch_pccc._statistics.ranking.record import Ranking
 from torch_pccc._statistics.ranking.rows import Rows, mark, mark_whole_input
-from torch_pccc._statistics.ranking.table import tabulate
+from torch_pccc._statistics.ranking.table import table_in_one_go, tabulate
 
 
 def accumulator_for(options: RankingOptions) -> Accumulator:  # type: ignore[type-arg]
@@ -46,8 +46,10 @@ def ranking_of(batch: Batch, options: RankingOptions) -> Ranking:
     if options.bin_width is not None and options.confidence is None:
         binned = accumulator_for(options)
         return binned.summary(binned.of(batch))  # type: ignore[no-any-return]
-    rows, diverged = _checked_rows(batch, options, "preds")
     independent = options.confidence is None or (batch.cluster is None and batch.preds[:1, :1].numel() <= 1)
+    if independent and (table := table_in_one_go(batch, options)) is not None:
+        return summary.of_table(table, options)
+    rows, diverged = _checked_rows(batch, options, "preds")
     unit_of_row = None if independent else _unit_of_row(batch)
     if not options.binary:
         return summary.of_class_rows(rows.apart_from(batch), options, diverged, unit_of_row)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_pccc._input import faults
-from torch_pccc._state.arithmetic import for_formulas, to_tensor, where
+from torch_pccc._state.arithmetic import any_of, for_formulas, nan_if, to_tensor, to_tensors, where
 from torch_pccc._statistics.ranking import auc_interval, formulas
 from torch_pccc._statistics.ranking.auc_interval import AucSpread, WeightedMoves
 from torch_pccc._statistics.ranking.formulas import Pairs
@@ -30,21 +30,26 @@ _NAN = torch.full((2, 1), math.nan, dtype=torch.float64, device="cpu")
 _DIVERGED = Table(_NAN[0], torch.zeros_like(_NAN, dtype=torch.int64), _NAN, _NAN)
 
 
-@_quietly
-def step_values(table: Table, counts: Tensor, options: RankingOptions) -> dict[str, Tensor]:
-    """Return the loggable statistics. The table may have empty columns, and nothing is read back."""
-    return step_values_of_pairs(formulas.count_pairs(with_a_column(for_formulas(table.mass))), counts, options)
+def step_values(table: Table, counts: Tensor | None, options: RankingOptions) -> dict[str, Tensor]:
+    """Return the loggable statistics, or NaN if there are `counts` of faults.
+
+    The table may have empty columns, and nothing is read back.
+    """
+    with np.errstate(all="ignore"):
+        pairs = formulas.count_pairs(with_a_column(for_formulas(table.mass)))
+    return step_values_of_pairs(pairs, counts, options)
 
 
 @_quietly
-def step_values_of_pairs(pairs: Pairs, counts: Tensor, options: RankingOptions) -> dict[str, Tensor]:
+def step_values_of_pairs(pairs: Pairs, counts: Tensor | None, options: RankingOptions) -> dict[str, Tensor]:
     """Do as `step_values`, for pairs that have been counted."""
     pairs = as_reals(pairs)
-    values, faulty = formulas.shares(pairs), for_formulas(counts).any()
+    values = formulas.shares(pairs)
     if not options.binary and options.average is not None:
         weights = formulas.class_shares(pairs, options.average)
         values = {name: formulas.averaged(values[name], weights) for name in LOGGED}
-    return {name: to_tensor(where(faulty, math.nan, values[name])) for name in LOGGED}
+    logged = nan_if(counts is not None and any_of(for_formulas(counts)), {name: values[name] for name in LOGGED})
+    return to_tensors(logged)
 
 
 @_quietly
@@ -71,7 +76,7 @@ def of_table(table: Table, options: RankingOptions, diverged: bool = False, spre
         tied,
         concordant + discordant + tied,
         count,
-        **{name: to_tensor(value) for name, value in values.items()},  # type: ignore[arg-type]
+        **to_tensors(values),  # type: ignore[arg-type]
         _thresholds=Thresholds(scores, mass, options.bin_width, options.rules.from_logits and not options.bin_width),
     )
 

@@ -8,8 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torch_pccc._input.batch import Batch
 from torch_pccc._state.shortcut import Replaceable
 from torch_pccc._state.threads import map_on_threads, threads_for
+from torch_pccc._statistics.ranking.options import RankingOptions
 from torch_pccc._statistics.ranking.rows import Rows
 
 # Rows per thread below which the two classes are sorted one after the other.
@@ -86,6 +88,12 @@ def tabulate(rows: Rows) -> Table:
     both = np.concatenate([non_events, events])
     order = both.argsort(kind="stable")
     return _pooled(both.take(order), order >= len(non_events), None)[0]
+
+
+@Replaceable
+def table_in_one_go(batch: Batch, options: RankingOptions) -> Table | None:
+    """Return `tabulate` of `mark` of a binary batch with no faults, if a kernel does both. The definition does not."""
+    return None
 
 
 class Placed(NamedTuple):
