@@ -1,7 +1,7 @@
 """How often the 95% intervals hold the true value, and how wide they are."""
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import expit, logit, ndtri
 from tqdm import tqdm
 
 from forecasts import TASKS, Cell
@@ -63,9 +63,11 @@ def _values(cell, preds, sample):
 
 
 def single_intervals(cell, sample):
-    """Return each statistic's lower limit, upper limit and standard error."""
+    """Return each statistic's lower limit, upper limit, standard error and value."""
     records = estimates(cell, sample.preds, sample, LEVEL)
-    return {name: [getattr(r, f"{name}_{end}").item() for end in ("low", "high", "se")] for name, r in records.items()}
+    return {
+        name: [getattr(r, name + end).item() for end in ("_low", "_high", "_se", "")] for name, r in records.items()
+    }
 
 
 def single_truth(cell, sample):
@@ -78,7 +80,7 @@ def paired_intervals(cell, sample):
     found = vars(functional.compare(*inputs, confidence=LEVEL, **options))
     if "macro" in cell.task:
         found = found | {"auc": functional.compare_auc(*inputs, confidence=LEVEL, **options)}
-    return {name: [d.low.item(), d.high.item(), d.se.item()] for name, d in found.items() if d is not None}
+    return {name: [x.item() for x in (d.low, d.high, d.se, d.difference)] for name, d in found.items() if d is not None}
 
 
 def paired_truth(cell, sample):
@@ -86,15 +88,24 @@ def paired_truth(cell, sample):
     return {name: a[name] - b[name] for name in a}
 
 
-def judged(intervals, truth):
-    """Return the share of (low, high, se) that hold the truth, and their mean width over that of ± z·se.
+def on_the_logit_scale(value, se, lowest, highest):
+    """Return the width of the textbook limits, which are symmetric in the logit of the range: on ±1, Fisher's z."""
+    span, half = highest - lowest, ndtri((1 + LEVEL) / 2) * se
+    share = (value - lowest) / span
+    with np.errstate(all="ignore"):
+        low, high = (expit(logit(share) + sign * half / span / (share * (1 - share))) for sign in (-1, 1))
+    return np.where((share > 0) & (share < 1), span * (high - low), half)
 
-    An interval that is NaN counts as a miss, and has no width.
+
+def judged(intervals, truth, bounds):
+    """Return the share of (low, high, se, value) that hold the truth, and their mean width over the textbook's.
+
+    An interval that is NaN counts as a miss, and has no width. With no `bounds`, the textbook's is ± z·se.
     """
-    low, high, se = np.array(intervals).T
+    low, high, se, value = np.array(intervals).T
     exists = np.isfinite(high - low)
-    width = (high - low)[exists].sum() / (2 * ndtri((1 + LEVEL) / 2) * se[exists].sum())
-    return ((low <= truth) & (truth <= high)).mean(), width
+    textbook = 2 * ndtri((1 + LEVEL) / 2) * se if bounds is None else on_the_logit_scale(value, se, *bounds)
+    return ((low <= truth) & (truth <= high)).mean(), (high - low)[exists].sum() / textbook[exists].sum()
 
 
 def simulate(cell, intervals_of, truth_of, runs, multiple, rng):
@@ -105,14 +116,18 @@ def simulate(cell, intervals_of, truth_of, runs, multiple, rng):
         sample = draw(cell.size)
         events += cell.events(sample.target)
         found.append(intervals_of(cell, sample))
-    return events / runs, {name: judged([run[name] for run in found], truth[name]) for name in found[0]}
+    ranges = {"pccc": (-1, 1), "brier": (0, 2 if cell.task == "pooled" else 1), "auc": (0, 1)}
+    bounds = ranges if intervals_of is single_intervals else {}
+    return events / runs, {
+        name: judged([run[name] for run in found], truth[name], bounds.get(name)) for name in found[0]
+    }
 
 
 def _shown(share):
     return f"{share:.2%}" if LEAST <= share <= MOST else f"**{share:.2%}**"
 
 
-def _coverage_tables(report, rng, table, cells, intervals_of, truth_of, widths):
+def _coverage_tables(report, rng, table, cells, intervals_of, truth_of):
     cells, sizes = cells[:: report.size(1, 5)], (report.size(2000, 10), report.size(1000, 10))
     results = [
         simulate(cell, intervals_of, truth_of, *sizes, own_rng)
@@ -120,7 +135,7 @@ def _coverage_tables(report, rng, table, cells, intervals_of, truth_of, widths):
     ]
     names, rows, summary = list(results[0][1]), [], []
     for cell, (events, found) in zip(cells, results, strict=True):
-        shown = {name: _shown(share) + f" ({width:.2f})" * widths for name, (share, width) in found.items()}
+        shown = {name: _shown(share) + f" ({width:.2f})" for name, (share, width) in found.items()}
         rows.append([*cell.describe(), f"{events:,.0f}", *(shown.get(name, "") for name in names)])
     report.table(table, [*HEADER, *(NAMES[name] for name in names)], rows)
     for name in names:
@@ -132,8 +147,8 @@ def _coverage_tables(report, rng, table, cells, intervals_of, truth_of, widths):
 
 
 def coverage(report, rng):
-    _coverage_tables(report, rng, "coverage", CELLS, single_intervals, single_truth, widths=True)
+    _coverage_tables(report, rng, "coverage", CELLS, single_intervals, single_truth)
 
 
 def paired_coverage(report, rng):
-    _coverage_tables(report, rng, "paired_coverage", PAIRED_CELLS, paired_intervals, paired_truth, widths=False)
+    _coverage_tables(report, rng, "paired_coverage", PAIRED_CELLS, paired_intervals, paired_truth)

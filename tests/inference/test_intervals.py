@@ -9,7 +9,7 @@ import torch
 import oracle
 from samples import AVERAGES, TASKS, A, chance, close, draw, make, stream, weights, with_ignored
 from torch_pccc import PCCC, BrierScore
-from torch_pccc.functional import agreement, compare
+from torch_pccc.functional import agreement, compare, ranking
 
 FIELDS = ["pccc_se", "pccc_low", "pccc_high", "brier_se", "brier_low", "brier_high"]
 
@@ -180,10 +180,30 @@ def test_compare_agrees_with_the_paired_jackknife(task, average, kind):
         [result.pccc.se, result.brier.se], oracle.jackknife_se(left_out[0] - left_out[1]), rtol=0.06
     )
     d, se = result.pccc.difference.numpy(), result.pccc.se.numpy()
-    close([result.pccc.low, result.pccc.high], scipy.stats.norm.interval(0.9, d, se))
+    normal, widest = (scipy.stats.t.ppf(0.95, freedom) for freedom in (np.inf, 2))
+    close(result.pccc.low + result.pccc.high, 2 * d)
+    assert np.all((normal * se < result.pccc.high.numpy() - d) & (result.pccc.high.numpy() - d < widest * se))
     close(result.pccc.p_value, 2 * scipy.stats.norm.sf(abs(d) / se))
     assert (result.auc is None) == (task != "binary")
     assert "p_value" in repr(result)
+
+
+@pytest.mark.parametrize("outliers", [0, 6])
+def test_paired_limits_are_students_on_satterthwaites_degrees_of_freedom(outliers):
+    (a, y), noise = draw("binary", 400), chance(400, 1)
+    b = torch.where(torch.arange(400) < outliers, 1 - y, 0.98 * a + 0.02 * noise)
+    gaps = ((a - y) ** 2 - (b - y) ** 2).numpy()
+    freedom = min(399, 2 * 400 / (scipy.stats.kurtosis(gaps, fisher=False) - 1))
+    assert (freedom < 15) == bool(outliers)
+    found, half = compare(a, b, y, "binary").brier, scipy.stats.t.ppf(0.975, freedom) * scipy.stats.sem(gaps)
+    np.testing.assert_allclose((found.high - found.low) / 2, half, rtol=3 / freedom**2)  # the quantile is first-order
+
+
+def test_hard_predictions_that_miss_every_rare_event_leave_room_for_some_hits():
+    flagged, events = np.arange(1000) < 10, np.arange(1000) >= 990
+    record = ranking(flagged * 1.0, events, confidence=0.95)
+    # A sensitivity of a quarter gives no hit among ten events in 6% of samples, and an AUC of 0.62.
+    assert record.auc < 0.5 < 0.62 < record.auc_high
 
 
 def test_the_brier_comparison_is_a_paired_t_statistic():

@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 from sklearn import metrics
 
 import oracle
@@ -61,7 +62,9 @@ def test_the_paired_log_loss_is_a_paired_t_statistic():
     models, y = two_models("binary")
     row = report(models, y, "binary").to_frame().query("model == 'new − old' and statistic == 'log_loss'").iloc[0]
     old, new = (-np.log(np.where(y, p, 1 - p)) for p in models.values())
-    close((row.high - row.low) / 2, 1.959963984540054 * (new - old).std(ddof=1) / 150**0.5)
+    freedom = min(149, 2 * 150 / (scipy.stats.kurtosis(new - old, fisher=False) - 1))
+    half = scipy.stats.t.ppf(0.975, freedom) * scipy.stats.sem(new - old)
+    np.testing.assert_allclose((row.high - row.low) / 2, half, rtol=3 / freedom**2)  # the quantile is first-order
 
 
 def test_soft_labels_no_limits_and_tiny_groups():

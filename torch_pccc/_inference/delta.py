@@ -20,7 +20,9 @@ from torch_pccc._inference.statistic import Statistic, added
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.blocks import block_limit, blocks, row_blocks
 from torch_pccc._state.fields import Fields
-from torch_pccc._state.scatter import add_rows
+from torch_pccc._state.scatter import SHORT_ROW, add_rows
+
+_LEAST_RUN = 2**17
 
 
 class Units(NamedTuple):
@@ -75,13 +77,34 @@ class Delta:
             yield from (run.units for run in self.runs(batch))
             return
         clusters = int(batch.cluster.max()) + 1
-        z = batch.preds.new_zeros(self.results, clusters, self.length, dtype=torch.float64)
-        rows = z.new_zeros(self.results, clusters, 1)
-        for run in self.runs(batch):
-            assert run.rows.cluster is not None
-            add_rows(z, run.rows.cluster, run.units.z)
-            add_rows(rows, run.rows.cluster, run.units.counted[..., None].double())
-        yield Units(z, rows[..., 0] > 0)
+        # The last column counts each cluster's rows.
+        table = batch.preds.new_zeros(self.results, clusters, self.length + 1, dtype=torch.float64)
+        if self.length < SHORT_ROW:
+            table = table.view(self.results, -1, clusters).mT
+        if self.length < SHORT_ROW and batch.coding.classes > 1:  # the runs of a single column are long as they are
+            for ids, columns in self._long_runs(batch, clusters):
+                table.mT.scatter_add_(2, ids.expand_as(columns), columns)
+        else:
+            for rows, _, (z, counted) in self.runs(batch):
+                assert rows.cluster is not None
+                add_rows(table[..., :-1], rows.cluster, z)
+                add_rows(table[..., -1:], rows.cluster, counted[..., None].double())
+        yield Units(table[..., :-1], table[..., -1] > 0)
+
+    def _long_runs(self, batch: Batch, least: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the clusters of some rows, and their z and count as columns.
+
+        With as many rows as clusters, each part of a column that is fetched from memory is used several times.
+        """
+        assert batch.cluster is not None
+        length = max(least, _LEAST_RUN)
+        for start in range(0, batch.rows, length):
+            rows = batch.narrow(0, start, min(length, batch.rows - start))
+            columns, done = rows.preds.new_empty(self.results, self.length + 1, rows.rows, dtype=torch.float64), 0
+            for _, _, (z, counted) in self.runs(rows):
+                part, done = columns[..., done : done + z.shape[1]], done + z.shape[1]
+                part[:, :-1], part[:, -1] = z.mT, counted
+            yield batch.cluster[start : start + length], columns
 
     def gradient(self, totals: Tensor) -> Tensor:
         """Return g for each estimate, shaped (results, length, estimates). It is 0 where there is no estimate."""

@@ -18,6 +18,18 @@ def quantile(level: float, units: Any = math.inf) -> Any:
     return z * (1 + (z * z + 1) / (4 * (units - 1)))
 
 
+def effective_units(moves: Any, units: Any) -> Any:
+    """Return how many normal units would know their variance as well as these do, whose moves are on the last axis.
+
+    This is Satterthwaite's rule. If a few units carry the variance, as rare events do, it is about twice their number.
+    """
+    squares = moves * moves
+    variance = squares.sum(-1)
+    shares = squares / where(variance > 0, variance, 1)[..., None]
+    unevenness = (shares * shares).sum(-1) - 1 / at_least(units * 1.0, 1)
+    return at_most(1 + ratio(2, unevenness, unevenness > 0, math.inf), units)
+
+
 def normal_limits(value: Any, se: Any, level: float, units: Any = math.inf) -> tuple[Any, Any]:
     """Return value ± q·se."""
     half = quantile(level, units) * se

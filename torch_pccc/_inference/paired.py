@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_pccc._inference.limits import normal_limits, standard_error
+from torch_pccc._inference.limits import effective_units, normal_limits, standard_error
 from torch_pccc._report import tables
 from torch_pccc._report.convertible import Convertible
 
@@ -37,7 +37,8 @@ class Difference(Convertible):
         se: Its standard error, which allows for the pairing.
         low: The lower confidence limit.
         high: The upper confidence limit.
-        p_value: Two-sided, against a difference of 0.
+        p_value: Two-sided, against a difference of 0, from the normal distribution. With few events or clusters the
+            limits are more cautious than it is, and more reliable.
     """
 
     difference: Tensor
@@ -50,18 +51,21 @@ class Difference(Convertible):
         return _tabulated({"": self})
 
 
-def tested(difference: Tensor, se: Tensor, level: float) -> Difference:
-    """Add the limits and the p-value."""
+def tested(difference: Tensor, se: Tensor, units: Tensor, level: float) -> Difference:
+    """Add the p-value, and limits by Student's quantile on the `effective_units`."""
     difference = difference.detach()
     se = torch.where(difference.isfinite(), se.to(difference.device).reshape(difference.shape), math.nan)
     z = torch.where((difference == 0) & (se == 0), 0, difference / se)
-    return Difference(difference, se, *normal_limits(difference, se, level), torch.erfc(z.abs() / math.sqrt(2)))
+    limits = normal_limits(difference, se, level, units.to(se.device).reshape(se.shape))
+    return Difference(difference, se, *limits, torch.erfc(z.abs() / math.sqrt(2)))
 
 
 def differences(values: dict[str, Tensor], moves: Moves, level: float) -> dict[str, Difference]:
     """Test some differences, given their moves in the same order."""
     errors = moves.standard_errors()
-    return {name: tested(value, errors[:, column], level) for column, (name, value) in enumerate(values.items())}
+    units = effective_units(moves.values, moves.counted.sum(1, keepdim=True, dtype=torch.float64))
+    by_name = enumerate(values.items())
+    return {name: tested(value, errors[:, column], units[:, column], level) for column, (name, value) in by_name}
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -1,13 +1,11 @@
-"""Label values and ids of any type, as integer codes."""
+"""Label values of any type, as class indices."""
 
 import hashlib
-from collections import defaultdict
-from itertools import count, repeat
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_pccc._input.arrays import Data, as_array, as_tensor
@@ -83,31 +81,6 @@ def holds_numbers(data: Any) -> bool:
     if isinstance(data, Tensor) or (isinstance(data, list | tuple) and data and isinstance(data[0], Tensor)):
         return True
     return isinstance(dtype := getattr(data, "dtype", None), np.dtype) and dtype.kind in "biuf"
-
-
-def factorise(name: str, data: Any) -> tuple[NDArray[np.int64], NDArray[Any]]:
-    """Number the distinct values of `data` from 0. Return each entry's number, and the value of each number."""
-    if isinstance(data, list | tuple) and not holds_numbers(data):
-        array = np.fromiter(data, object, len(data))  # NumPy would turn 1 and "1" into one value, and tuples into rows
-    elif holds_numbers(data):
-        tensor = as_tensor(name, data).detach().cpu()
-        array = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-    else:
-        array = as_array(name, data)
-    flat = array.ravel()
-    if flat.dtype.kind in "iu" and flat.size and int(flat.max()) - int(flat.min()) < 4 * flat.size:
-        offsets = flat.astype(np.int64) - flat.min().astype(np.int64)
-        occurs = np.bincount(offsets) > 0
-        codes, values = (occurs.cumsum() - 1)[offsets], np.flatnonzero(occurs).astype(flat.dtype) + flat.min()
-    elif flat.dtype.kind in "OUST":
-        numbering: dict[Any, int] = defaultdict(count().__next__)
-        codes = np.fromiter(map(numbering.__getitem__, flat.tolist()), np.int64, flat.size)
-        values = np.fromiter(numbering, object, len(numbering))
-    else:
-        values, codes = np.unique(flat, return_inverse=True)
-    if (values != values).any() or (values.dtype == object and np.equal(values, np.array(None)).any()):
-        raise ValueError(f"`{name}` has missing values. Give every row one, or leave those rows out.")
-    return codes.reshape(array.shape), values
 
 
 def _python_value(value: Any) -> Any:

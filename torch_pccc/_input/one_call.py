@@ -7,7 +7,7 @@ import numpy as np
 
 from torch_pccc._input.arrays import Data, check_alignment
 from torch_pccc._input.batch import Batch, read_batch
-from torch_pccc._input.labels import factorise
+from torch_pccc._input.ids import numbered
 from torch_pccc._input.misreading import check_whole_input
 from torch_pccc._input.rules import Rules
 from torch_pccc._input.shapes import AMBIGUOUS_AXIS
@@ -19,7 +19,7 @@ def read_input(
     """Return the batch, and rules that know its number of classes. Cluster ids of any type are numbered from 0."""
     if cluster is not None:
         check_alignment(preds=preds, target=target, sample_weight=weight, cluster=cluster)
-        cluster = factorise("cluster", cluster)[0]
+        cluster = numbered("cluster", cluster)
     batch, arrangement = read_batch(rules, preds, target, weight, cluster)
     if arrangement.ambiguous:
         raise ValueError(AMBIGUOUS_AXIS)
@@ -33,7 +33,7 @@ def read_models(
 ) -> tuple[list[Batch], Rules]:
     """Return a batch for each of several models' predictions of the same rows, with no graph behind it."""
     check_alignment(**models, target=target, sample_weight=weight, cluster=cluster)
-    cluster = None if cluster is None else factorise("cluster", cluster)[0]
+    cluster = None if cluster is None else numbered("cluster", cluster)
     batches: list[Batch] = []
     for name, preds in models.items():
         try:

@@ -11,7 +11,7 @@ from torch_pccc._inference.paired import Difference, Moves, differences
 from torch_pccc._inference.statistic_state import StatisticAccumulator
 from torch_pccc._input.arrays import Data, check_alignment
 from torch_pccc._input.batch import Batch
-from torch_pccc._input.labels import factorise
+from torch_pccc._input.ids import factorise
 from torch_pccc._input.one_call import read_models
 from torch_pccc._input.rules import Rules, checked_confidence
 from torch_pccc._report.record import ALL, STATISTICS, Finding, Records, Report

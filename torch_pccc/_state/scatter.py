@@ -7,6 +7,8 @@ from torch import Tensor
 # up to about this many addresses in all.
 _ADDRESSES = 2**16
 _VALUES_PER_ADDRESS = 64
+# `index_add_` has a fixed cost for each row, so rows that are shorter than this are added a column at a time.
+SHORT_ROW = 16
 
 
 def sums_by_index(index: Tensor, values: Tensor, length: int) -> Tensor:
@@ -21,8 +23,8 @@ def sums_by_index(index: Tensor, values: Tensor, length: int) -> Tensor:
 
 def add_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
     """Add `rows`, shaped (results, n, length), to the n indexed rows of a table with the same outer axes."""
-    if rows.shape[2] < 16:  # `index_add_` has a fixed cost for each row
-        table.scatter_add_(1, index[:, None].expand_as(rows), rows)
+    if rows.shape[2] < SHORT_ROW:
+        table.mT.scatter_add_(2, index.expand_as(rows.mT), rows.mT)  # it is quick only along the last axis
     elif len(table) == 1:
         table[0].index_add_(0, index, rows[0])
     else:

@@ -70,7 +70,7 @@ def _brier_limits(brier: Any, se: Any, scales: _Scales, worst: float, q: Any, m:
 def _skill_limits(skill: Any, se: Any, scales: _Scales, hit: Any, q: Any, m: Moments) -> tuple[Any, Any]:
     share = 1 / (2 - skill)  # V_y / (V_y + brier), which unlike the skill has a lower end
     total = scales.label_variance + scales.brier
-    low, high = share_limits(share, se * share**2, _unseen(hit / 4, total, m), _unseen(hit / 4, total, m), q)
+    low, high = share_limits(share, se * share**2, _unseen(hit / 4, total, m), _unseen(hit / 2, total, m), q)
     return at_most(2 - 1 / low, skill), at_least(2 - 1 / high, skill)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_pccc._inference.limits import quantile, share_limits, unseen
+from torch_pccc._inference.limits import effective_units, quantile, share_limits, unseen
 from torch_pccc._state.arithmetic import ratio
 from torch_pccc._statistics.ranking.formulas import below
 from torch_pccc._statistics.ranking.table import Placed, Table
@@ -94,6 +94,10 @@ class WeightedMoves:
         """Add how far each unit moves the mean by changing the shares themselves."""
         self._moves = self._moves + moves
 
+    def effective_units(self) -> Any:
+        """Return the number of units that the variance of the mean effectively rests on."""
+        return effective_units(np.atleast_1d(self._moves), np.sum(self._counted))
+
     def spread(self, rows: int) -> AucSpread:
         """Return the spread of the mean, given how many rows the units hold."""
         units = np.sum(self._counted)
@@ -101,10 +105,12 @@ class WeightedMoves:
         return AucSpread(se, self._unseen, units if 1 < units < rows else math.inf)
 
 
-def interval(auc: Any, spread: AucSpread, level: float) -> dict[str, Any]:
+def interval(auc: Any, tie_rate: Any, spread: AucSpread, level: float) -> dict[str, Any]:
     """Return the standard errors and limits of the AUC and of Gini, which is 2·AUC − 1."""
     se = np.where(np.isnan(auc), np.nan, spread.se)
-    low, high = share_limits(auc, se, spread.unseen, spread.unseen, quantile(level, spread.units))
+    # Where most pairs tie, as under hard predictions of a rare event, a sample may show no hit and no variance at all.
+    unseen_high = spread.unseen * np.fmax(1, 3 * tie_rate)
+    low, high = share_limits(auc, se, spread.unseen, unseen_high, quantile(level, spread.units))
     return {
         "auc_se": se,
         "auc_low": low,

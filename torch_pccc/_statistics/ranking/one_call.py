@@ -1,6 +1,8 @@
 """Ranking a whole input at once, where the rows of each unit are known."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +17,12 @@ from torch_pccc._input.rules import Rules, check_state_size
 from torch_pccc._input.tracing import require_values
 from torch_pccc._input.values import screen
 from torch_pccc._state.accumulator import Accumulator
-from torch_pccc._statistics.ranking import auc_interval, formulas, summary
+from torch_pccc._statistics.ranking import formulas, summary
+from torch_pccc._statistics.ranking.auc_interval import WeightedMoves
 from torch_pccc._statistics.ranking.binned import BinnedScores
 from torch_pccc._statistics.ranking.exact import ExactScores
 from torch_pccc._statistics.ranking.exact_classes import ExactClassScores, check_number_of_scores
+from torch_pccc._statistics.ranking.formulas import Pairs
 from torch_pccc._statistics.ranking.one_against_rest import pairs_by_class
 from torch_pccc._statistics.ranking.options import RankingOptions
 from torch_pccc._statistics.ranking.record import Ranking
@@ -75,27 +79,22 @@ def auc_difference(a: Batch, b: Batch, options: RankingOptions) -> Difference:
         aucs = aucs * math.nan
     units = _unit_of_row(a)
 
-    def se(models: list[Rows], pairs: list[formulas.Pairs], average: str) -> auc_interval.Vector:
-        return summary.moves_of_average(models, pairs, average, units).spread(0).se  # type: ignore[no-any-return]
-
     if options.binary or options.average is not None:
         average = options.average or "macro"
-        difference, errors = (
-            formulas.averaged(aucs, formulas.class_shares(pairs[0], average)),
-            se(models, pairs, average),
-        )
+        difference = formulas.averaged(aucs, formulas.class_shares(pairs[0], average))
+        moves: Iterable[WeightedMoves] = [summary.moves_of_average(models, pairs, average, units)]
     else:
-        picks = [slice(k, k + 1) for k in range(len(aucs))]
-        each = (
-            se(
-                [Rows(*(tensor[k] for tensor in rows)) for rows in models],
-                [formulas.Pairs._make(field[k] for field in one) for one in pairs],
-                "macro",
-            )
-            for k in picks
-        )
-        difference, errors = aucs, np.array(list(each))
-    return tested(_tensor(difference), _tensor(errors), options.confidence)
+        difference, moves = aucs, (_moves_of_class(models, pairs, index, units) for index in range(len(aucs)))
+    errors, effective_units = zip(*((one.spread(0).se, one.effective_units()) for one in moves), strict=True)
+    return tested(_tensor(difference), _tensor(errors), _tensor(effective_units), options.confidence)
+
+
+def _moves_of_class(models: list[Rows], pairs: list[Pairs], index: int, units: NDArray[np.int64]) -> WeightedMoves:
+    alone = slice(index, index + 1)
+    own_rows = [Rows(rows.scores[alone], rows.marks[alone]) for rows in models]
+    return summary.moves_of_average(
+        own_rows, [Pairs._make(field[alone] for field in one) for one in pairs], "macro", units
+    )
 
 
 def has_hard_labels(batch: Batch, rules: Rules) -> bool:
@@ -106,8 +105,8 @@ def has_hard_labels(batch: Batch, rules: Rules) -> bool:
     return all(((y == 0) | (y == 1)).all() for y in labels)
 
 
-def _tensor(values: auc_interval.Vector) -> Tensor:
-    return torch.as_tensor(values, dtype=torch.float64, device="cpu")
+def _tensor(values: Any) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float64))
 
 
 def _checked_rows(batch: Batch, options: RankingOptions, preds_name: str) -> tuple[Rows, bool]:

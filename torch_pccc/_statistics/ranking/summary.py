@@ -66,7 +66,7 @@ def of_table(table: Table, options: RankingOptions, diverged: bool = False, spre
     values = _values(as_reals(pairs), squares)
     if options.confidence is not None:
         spread = spread or auc_interval.spread_of_rows(table)
-        values |= auc_interval.interval(values["auc"], spread, options.confidence)
+        values |= auc_interval.interval(values["auc"], values["tie_rate"], spread, options.confidence)
     ranked = not np.isnan(values["auc"])
     values["ks_threshold"] = exported(scores[pairs.column : pairs.column + 1])[0] if ranked else np.float64(np.nan)
     concordant, discordant, tied = map(int if table.weights is None else float, pairs[:3])
@@ -182,7 +182,7 @@ def _of_classes(
         values["ks_threshold"] = np.float64(np.nan)
         sums = [sum(field.tolist()) for field in sums]
     if options.confidence is not None and spread is not None:
-        values |= auc_interval.interval(values["auc"], spread, options.confidence)
+        values |= auc_interval.interval(values["auc"], values["tie_rate"], spread, options.confidence)
     fields = {name: to_tensor(value) for name, value in values.items()}
     return Ranking(sums[0], sums[1], sums[2], sums[3], count, **fields, _thresholds=None, _for_class=for_class)
 
