@@ -35,8 +35,8 @@ def test_the_study_makes_every_figure_and_table_of_the_manual(monkeypatch):
 
 
 def test_an_interval_that_is_nan_counts_as_a_miss(study):
-    holds, too_high, missing = (0.0, 1.0, 0.25), (0.6, 0.8, 0.05), (math.nan,) * 3
-    share, width = study("intervals").judged([holds, holds, too_high, missing], truth=0.5)
+    holds, too_high, missing = (0.0, 1.0, 0.25, 0.5), (0.6, 0.8, 0.05, 0.7), (math.nan,) * 4
+    share, width = study("intervals").judged([holds, holds, too_high, missing], truth=0.5, bounds=None)
     assert share == 0.5
     assert width == pytest.approx(2.2 / (2 * 1.959964 * 0.55))
 
