@@ -114,7 +114,7 @@ def test_the_passes_of_multiclass_ranking(seeds, monkeypatch):
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("narrow_from", [0, 2**16])
 def test_sound_rows(narrow_from, monkeypatch):
-    monkeypatch.setattr(sound_rows, "LEAST_NARROW", narrow_from)
+    monkeypatch.setattr(sound_rows, "LEAST_IN_FLOAT32", narrow_from)
     monkeypatch.setattr(sound_rows, "_THREAD_WORK", 100)
     monkeypatch.setattr(sound_rows, "_MOST_ROWS", 77)
     cases = [case for seed in range(900) if sound_rows.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
@@ -128,7 +128,7 @@ def test_sound_rows(narrow_from, monkeypatch):
 def test_narrow_logits_which_only_accelerators_choose(elements, monkeypatch):
     monkeypatch.setattr(narrow_logits, "_ELEMENTS", elements)
     cases = [drawn(seed, ["multiclass"]) for seed in range(400)]
-    cases = [(b, r) for b, r in cases if narrow_logits.may_stay_narrow(b, r) and not b.target.is_floating_point()]
+    cases = [(b, r) for b, r in cases if narrow_logits.may_sum_in_float32(b, r) and not b.target.is_floating_point()]
     assert len(cases) > 40
     for batch, rules in cases:
         statistic = statistic_of(rules)
@@ -146,6 +146,11 @@ def test_the_value_of_one_step():
             expected = value * math.nan if sums.faults.any() else value
             tolerance = 1e-6 if rules.from_logits and batch.preds.itemsize <= 4 else 1e-12
             torch.testing.assert_close(found[name], expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def test_a_step_is_nan_even_if_two_faults_of_one_row_would_cancel():
+    preds = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.8, 0.1], [0, 0, 0]])
+    assert PCCC("multiclass", 3)(preds, torch.tensor([0, 1, -100])).isnan()
 
 
 def test_one_step_of_a_constant_or_perfect_forecast():

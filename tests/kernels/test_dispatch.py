@@ -70,6 +70,17 @@ def test_an_update_inside_a_transform_adds_the_plain_values_and_fake_ones_add_no
     close(metric.compute(), stream(cls("binary"), p.repeat(2), y.repeat(2)).compute())
 
 
+def test_a_transform_reads_an_ambiguous_batch_as_the_stream_does():
+    (x, y), metric = draw("multiclass", 8, 3, (3,), logits=True), make("multiclass", 3, from_logits=True)
+
+    def value(logits):
+        return torch.func.grad_and_value(lambda given: metric(given, y))(logits)[1]
+
+    assert value(x.mT.contiguous()).isnan()
+    metric.update(torch.randn(4, 5, 3), torch.zeros(4, 5, dtype=torch.int64))
+    close(value(x.mT.contiguous()), oracle.agreement(x, y, "multiclass", from_logits=True)[0])
+
+
 @pytest.mark.usefixtures("backend")
 def test_statistics_that_sort_work_on_the_plain_values_or_say_why_not():
     p, y = draw("binary")

@@ -17,7 +17,7 @@ next_serial = itertools.count().__next__
 """Numbers metrics and the ends of loops, in the order in which they come to be."""
 
 
-class Reader(NamedTuple):
+class MetricInfo(NamedTuple):
     """A metric, as a loop knows it."""
 
     serial: int
@@ -33,7 +33,7 @@ class Loop:
         self.evidence, self.expected = evidence, expected
         self.thread = threading.get_ident()
         self.index = -1
-        self.ended: int | None = None
+        self.end_serial: int | None = None  # from `next_serial`, once the loop has ended
         self.batch: Any = None
         self.was_used = False  # whether any metric was updated with the batch in hand
         self.zipped_with: Loop | None = None  # whose batch is in hand too
@@ -44,7 +44,7 @@ class Loop:
         self.always_stacked: dict[int, Tensor] = {}  # whether its labels have been copies of each batch's
         self.originals: dict[int, Tensor] = {}  # the checksum of its rows that are repeated on some rank
         self.balanced: set[int] = set()  # its originals have been set against its dropped rows
-        self.skipped_blindly: set[int] = set()  # an update was taken for the repeats' with no sign that it was
+        self.skipped_blindly: set[int] = set()  # an update was dropped as repeats, but its labels were not traced
         self.finished_with: set[int] = set()  # it was read after the end
 
         self._tensors: list[Tensor] | None = None
@@ -85,13 +85,13 @@ class Loop:
             return min(found, layout.batch_size or found)
         return layout.last_size - layout.repeats * self.evidence.shortened if self.at_last_batch else layout.batch_size
 
-    def labels(self, batch: Batch, reader: Reader, earlier: bool = False) -> GivenLabels:
+    def labels(self, batch: Batch, metric: MetricInfo, earlier: bool = False) -> GivenLabels:
         """Set an update's labels beside the batch in hand, or beside the one before it."""
         samples = (self.evidence.layout.batch_size or 0) if earlier else self.samples
         tensors = self._earlier_tensors if earlier else self.tensors
-        if reader.rules.labels is not None:
-            tensors = [reader.rules.labels.encode("batch", tensor, reader.rules.ignore_index) for tensor in tensors]
-        return GivenLabels(batch.target, reader.rules.ignored_code, tensors, samples)
+        if metric.rules.labels is not None:
+            tensors = [metric.rules.labels.encode("batch", tensor, metric.rules.ignore_index) for tensor in tensors]
+        return GivenLabels(batch.target, metric.rules.ignored_code, tensors, samples)
 
     @property
     def samples_so_far(self) -> int:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_pccc._distributed.collectives import Channel, place
-from torch_pccc._distributed.originals import Balance, is_upset
+from torch_pccc._distributed.originals import Balance, checksums_disagree
 from torch_pccc._distributed.replicas import Fingerprint, Sample, are_copies
 from torch_pccc._input import faults
 from torch_pccc._state import saved
@@ -101,7 +101,7 @@ def across_ranks(
             accumulator, total, (saved.decode(piece) for pieces in everyones for piece in pieces), device
         )
     balances = Balance(*(getattr(columns, name) for name in Balance._fields))
-    if np.sum(columns.surplus) > 0 or is_upset(balances):
+    if np.sum(columns.surplus) > 0 or checksums_disagree(balances):
         total = accumulator.add_faults(total, faults.one("padding", device))
     return cast(State, total)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_pccc._distributed.loop import Loop, Reader
+from torch_pccc._distributed.loop import Loop, MetricInfo
 from torch_pccc._distributed.repeats import Kept
 from torch_pccc._input.batch import Batch
 
@@ -29,23 +29,26 @@ class Balance(NamedTuple):
     slack: Any = 0
 
 
-def is_wanted(loop: Loop) -> bool:
+def needs_checksum(loop: Loop) -> bool:
     """Whether the batch in hand may hold originals or repeats."""
     layout = loop.evidence.layout
-    return bool(layout.originals or layout.repeats) and loop.ended is None and (not loop.index or loop.at_last_batch)
+    return (
+        bool(layout.originals or layout.repeats) and loop.end_serial is None and (not loop.index or loop.at_last_batch)
+    )
 
 
-def balance_of(loop: Loop, batch: Batch, reader: Reader, kept: Kept) -> Balance | None:
+def balance_of(loop: Loop, batch: Batch, metric: MetricInfo, kept: Kept) -> Balance | None:
     """Note the originals in a first batch. With the last batch, return them less the rows that are dropped."""
     layout, rows_per_sample = loop.evidence.layout, batch.rows // max(1, loop.samples)
-    if not loop.index and layout.originals and reader.serial not in loop.originals:
-        loop.originals[reader.serial] = _checksum(batch, 0, min(batch.rows, layout.originals * rows_per_sample), reader)
-    if not loop.at_last_batch or reader.serial in loop.balanced:
+    if not loop.index and layout.originals and metric.serial not in loop.originals:
+        rows = min(batch.rows, layout.originals * rows_per_sample)
+        loop.originals[metric.serial], _ = _checksum(batch, 0, rows, metric)
+    if not loop.at_last_batch or metric.serial in loop.balanced:
         return None
-    loop.balanced.add(reader.serial)
-    dropped = _checksum(batch, kept.rows, batch.rows, reader)
-    originals = loop.originals.get(reader.serial, torch.zeros_like(dropped))
-    return Balance(kept.unproven, layout.originals - layout.repeats, originals[0] - dropped[0], dropped[1])
+    loop.balanced.add(metric.serial)
+    dropped, slack = _checksum(batch, kept.rows, batch.rows, metric)
+    originals = loop.originals.get(metric.serial, 0)
+    return Balance(kept.unproven, layout.originals - layout.repeats, originals - dropped, slack)
 
 
 def summed(balances: Iterable[Balance]) -> Balance:
@@ -53,21 +56,21 @@ def summed(balances: Iterable[Balance]) -> Balance:
     return Balance(*(sum(map(float, column)) for column in zip(*balances, strict=True)))
 
 
-def is_upset(balances: Balance) -> bool:
+def checksums_disagree(balances: Balance) -> bool:
     """Whether some rank may have dropped a real row, given a column of each field with an entry for every rank."""
     unproven, unmatched_samples, checksum, slack = map(np.sum, balances)
     # Where the counts do not match, the originals are unknown or on ranks outside this group.
     return bool(unproven and not unmatched_samples and abs(checksum) > slack)
 
 
-def _checksum(batch: Batch, start: int, end: int, reader: Reader) -> Tensor:
-    """Return the checksum of some rows, and how far it may be off. Ignored positions, such as padding, are left out."""
+def _checksum(batch: Batch, start: int, end: int, metric: MetricInfo) -> tuple[Tensor, Tensor]:
+    """Return the checksum of some rows, and how far it may be off. Ignored tokens are left out."""
     _, preds, target, _, _ = batch.detached().narrow(0, start, end - start)
     noise = _HALF_PRECISION_NOISE if preds.is_floating_point() and preds.itemsize <= 2 else _SINGLE_PRECISION_NOISE
     preds, target = preds.float().nan_to_num(0, 0, 0), target.double().nan_to_num(0, 0, 0)
-    if (ignored := reader.rules.ignored_code) is not None:
+    if (ignored := metric.rules.ignored_code) is not None:
         preds, target = preds * (target != ignored), target * (target != ignored)
     axes = [0, *range(2, preds.ndim)]
     by_class = torch.linspace(1, 2, preds.shape[1], dtype=torch.float64, device=preds.device)
     total, size = ((values.sum(axes) * by_class).sum() for values in (preds, preds.abs()))
-    return torch.stack([total + target.sum(), noise * size])
+    return total + target.sum(), noise * size

@@ -89,7 +89,7 @@ class TrainerLoops:
     def end_evaluation(self) -> None:
         """Put the last batch down. Its rows may still reach a metric in the hooks that follow."""
         for loop in self._evaluation:
-            loop.ended = next_serial()
+            loop.end_serial = next_serial()
         running.loops[:] = [loop for loop in self._evaluation if loop.evidence.layout.has_repeats and loop.index >= 0]
 
     def leave(self) -> None:

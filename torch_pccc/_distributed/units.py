@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_pccc._distributed.loop import Loop, Reader
+from torch_pccc._distributed.loop import Loop, MetricInfo
 from torch_pccc._input.batch import Batch
 
 
@@ -16,17 +16,17 @@ class Grouping(NamedTuple):
     unsure: Tensor | bool = False
 
 
-def grouping(loop: Loop, batch: Batch, reader: Reader) -> Grouping:
+def grouping(loop: Loop, batch: Batch, metric: MetricInfo) -> Grouping:
     """Recover the samples of a batch that was flattened batch-first. Any other surplus of rows is a fault."""
     layout, rows, samples = loop.evidence.layout, batch.rows, loop.samples
     if not layout.collates or not samples:
         return Grouping()
-    given_before = loop.rows_given.get(reader.serial, 0) if threading.get_ident() == loop.thread else 0
-    loop.rows_given[reader.serial] = loop.rows_given.get(reader.serial, 0) + rows
+    given_before = loop.rows_given.get(metric.serial, 0) if threading.get_ident() == loop.thread else 0
+    loop.rows_given[metric.serial] = loop.rows_given.get(metric.serial, 0) + rows
     if rows + given_before <= samples:
         return Grouping()
     if not given_before:
-        labels = loop.labels(batch, reader)
+        labels = loop.labels(batch, metric)
         # Logits can have the size of flattened labels by chance.
         could_be_labels = (
             source for source in labels.sources() if source.is_floating_point() <= batch.target.is_floating_point()
@@ -35,8 +35,8 @@ def grouping(loop: Loop, batch: Batch, reader: Reader) -> Grouping:
             return Grouping(rows // samples, not labels.are_the_batchs_own() and ~labels.in_order())
         if layout.ranks > 1 and rows == layout.ranks * samples:
             # Gathered labels repeat the batch by chance now and then, and stacked views of it always do.
-            stacked = labels.repeat_the_batch(layout.ranks) & loop.always_stacked.get(reader.serial, True)
-            loop.always_stacked[reader.serial] = stacked
+            stacked = labels.repeat_the_batch(layout.ranks) & loop.always_stacked.get(metric.serial, True)
+            loop.always_stacked[metric.serial] = stacked
             return Grouping(1, ~labels.hold_the_batch_at(layout.rank, layout.ranks) | (stacked & loop.at_last_batch))
         if layout.ranks > 1 and loop.at_last_batch and rows == layout.real_in_last_round:
             return Grouping()  # gathered, and trimmed of the repeats

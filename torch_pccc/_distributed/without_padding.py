@@ -42,16 +42,16 @@ class _Unpadded(LoaderProxy[Item]):
             for index, batch in enumerate(batches):
                 loop.enter(index, batch)
                 running.loops[:] = [
-                    *(other for other in running.loops if other is not loop and other.ended is None),
+                    *(other for other in running.loops if other is not loop and other.end_serial is None),
                     loop,
                 ]
                 yield batch
                 _follow_zipped(loop)
                 evidence.comes_late |= not loop.was_used
-            loop.ended = next_serial()
+            loop.end_serial = next_serial()
         finally:
             others = [other for other in running.loops if other is not loop]
-            running.loops[:] = others or ([loop] if loop.ended is not None and has_repeats else [])
+            running.loops[:] = others or ([loop] if loop.end_serial is not None and has_repeats else [])
 
 
 def _follow_zipped(loop: Loop) -> None:
@@ -62,7 +62,7 @@ def _follow_zipped(loop: Loop) -> None:
     if loop not in running.loops:
         return
     for other in running.loops[running.loops.index(loop) + 1 :]:
-        if other.thread != loop.thread or other.ended is not None:
+        if other.thread != loop.thread or other.end_serial is not None:
             continue
         mine, theirs = loop.evidence, other.evidence
         if mine.layout != theirs.layout and (mine.layout.has_repeats or theirs.layout.has_repeats):

@@ -108,7 +108,7 @@ class Statistic(ABC):
         counted = values.counted if values.counted.shape[1] == 1 else values.counted.amax(1, keepdim=True)
         terms = {"positions": counted, **self.terms(values)}
         sums = {name: _reduced(term, self.fields.width(name), by_row) for name, term in terms.items()}
-        return {"faults": faults.counted(values.marks, values.p), **sums}
+        return {"faults": faults.counted(values.fault_masks, values.p), **sums}
 
 
 def _reduced(term: Tensor, width: int, by_row: bool) -> Tensor:

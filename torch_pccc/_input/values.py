@@ -24,7 +24,7 @@ class Screened(NamedTuple):
     kept: Tensor | None  # None if every entry counts
     weight: Tensor | None  # 0 where an entry does not count; None if every entry counts once
     unit_weights: bool  # whether every weight is 0 or 1
-    marks: FaultMasks
+    fault_masks: FaultMasks
 
 
 class Values(NamedTuple):
@@ -34,24 +34,24 @@ class Values(NamedTuple):
     y: Tensor
     w: Tensor  # axis 1 has size 1, unless each label has its own weight; so has that of `counted`
     counted: Tensor  # 1 where `w` is above 0, and 0 elsewhere
-    marks: FaultMasks
+    fault_masks: FaultMasks
 
 
 def values_of(block: Batch, rules: Rules) -> Values:
     """Return the probabilities, label vectors and weights of a block."""
-    preds, target, kept, weight, _, marks = screen(block, rules)
+    preds, target, kept, weight, _, fault_masks = screen(block, rules)
     p = activated(preds, rules).double()
-    marks = joined(marks, improbable_preds(p, rules))
+    fault_masks = joined(fault_masks, improbable_preds(p, rules))
     y = one_hot(target, block.coding.classes).double() if block.coding.target_is_indices else target
     counted = p.new_ones(()).expand_as(p[:, :1]) if kept is None else kept.double()
-    return Values(p, y, counted if weight is None else weight, counted, marks)
+    return Values(p, y, counted if weight is None else weight, counted, fault_masks)
 
 
 def screen(block: Batch, rules: Rules, dtype: torch.dtype = torch.float64) -> Screened:
     """Leave out what is ignored or has no weight, and mark wrong labels and weights. Those come back as `dtype`."""
     coding, multiclass = block.coding, rules.task == "multiclass"
     target = block.target.double() if block.target.is_floating_point() else block.target.long()
-    kept, weight, marks = _weighed(block, target, rules, dtype)
+    kept, weight, fault_masks = _weighed(block, target, rules, dtype)
     preds = block.preds
     if kept is not None:
         # These entries may hold NaN, so multiplying by 0 would not do. The fillers pass every check.
@@ -64,11 +64,11 @@ def screen(block: Batch, rules: Rules, dtype: torch.dtype = torch.float64) -> Sc
     else:
         if target.is_floating_point() and not block.preds.is_floating_point() and not rules.any_scores:
             fractional = (block.target > 0) & (block.target < 1)
-            marks["swapped"] = fractional if kept is None else fractional & kept
+            fault_masks["swapped"] = fractional if kept is None else fractional & kept
         target = target.to(dtype)
         wrong = _improbable(target, multiclass, nan_too=True)
     if wrong is not None:
-        marks["target"] = wrong
+        fault_masks["target"] = wrong
 
     wrong = None
     if coding.preds_are_indices:
@@ -79,8 +79,8 @@ def screen(block: Batch, rules: Rules, dtype: torch.dtype = torch.float64) -> Sc
     elif coding.preds_are_two_columns:
         preds, wrong = preds[:, 1:], _improbable(preds.double(), vectors=True)
     if wrong is not None:
-        marks["preds"] = wrong
-    return Screened(preds, target, kept, weight, block.weight is None, marks)
+        fault_masks["preds"] = wrong
+    return Screened(preds, target, kept, weight, block.weight is None, fault_masks)
 
 
 def activated(preds: Tensor, rules: Rules) -> Tensor:
@@ -115,9 +115,11 @@ def improbable_preds(p: Tensor, rules: Rules, totals: Tensor | None = None) -> F
     return {} if wrong is None else {"preds": wrong, "nan": totals.isnan()}
 
 
-def joined(marks: FaultMasks, more: FaultMasks) -> FaultMasks:
-    """Return the marks of two checks on the same entries."""
-    return marks | {name: mask | marks[name] if name in marks else mask for name, mask in more.items()}
+def joined(fault_masks: FaultMasks, more: FaultMasks) -> FaultMasks:
+    """Return the masks of two checks on the same entries."""
+    return fault_masks | {
+        name: mask | fault_masks[name] if name in fault_masks else mask for name, mask in more.items()
+    }
 
 
 def one_hot(indices: Tensor, classes: int) -> Tensor:
@@ -135,7 +137,7 @@ def _comparable(preds: Tensor) -> Tensor:
 def _weighed(
     block: Batch, target: Tensor, rules: Rules, dtype: torch.dtype
 ) -> tuple[Tensor | None, Tensor | None, FaultMasks]:
-    """Return which entries count, their weights, and the marks of weights that are not allowed."""
+    """Return which entries count, their weights, and the masks of weights that are not allowed."""
     kept = None if rules.ignored_code is None else target != rules.ignored_code
     if kept is not None and rules.task == "multiclass" and not block.coding.target_is_indices:
         kept = kept.any(1, keepdim=True)
@@ -151,7 +153,7 @@ def _weighed(
 
 
 def _class_indices(codes: Tensor, classes: int) -> tuple[Tensor, Tensor | None]:
-    """Return int64 indices within range, and marks on the codes that were not."""
+    """Return int64 indices within range, and a mask of the codes that were not."""
     if not codes.is_floating_point() and known_within(codes, 0, classes - 1):
         return codes, None
     indices = codes.long().clamp(0, classes - 1)

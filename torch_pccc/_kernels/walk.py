@@ -6,11 +6,16 @@ import torch
 
 from torch_pccc._input.batch import Batch
 
-Form = tuple[torch.Size, tuple[int, ...], torch.dtype]
-"""The shape, strides and dtype of a tensor."""
-
 # With fewer positions than this in a row, the rows make the better inner loop.
 _FEW_POSITIONS = 16
+
+
+class Form(NamedTuple):
+    """How a tensor lies in memory."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Steps(NamedTuple):
@@ -31,14 +36,13 @@ class Walk(NamedTuple):
 
 def forms_of(batch: Batch) -> tuple[Form, ...]:
     """Return all that a plan for a batch can depend on. A loop repeats a few forms, so plans are cached by them."""
-    _, preds, target, weight, _ = batch
-    forms = (preds.shape, preds.stride(), preds.dtype), (target.shape, target.stride(), target.dtype)
-    return forms if weight is None else (*forms, (weight.shape, weight.stride(), weight.dtype))
+    tensors = batch.preds, batch.target, batch.weight
+    return tuple([Form(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors if tensor is not None])
 
 
 def walk_of(forms: tuple[Form, ...]) -> Walk | None:
     """Return the loops, or None if some tensor's positions are not evenly spaced, as in a cropped image."""
-    rows, per_row = forms[0][0][0], forms[0][0][2:].numel()
+    rows, per_row = forms[0].shape[0], forms[0].shape[2:].numel()
     rows_inside = per_row < _FEW_POSITIONS and rows > per_row
     steps = []
     for shape, strides, _ in forms:

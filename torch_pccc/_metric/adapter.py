@@ -169,7 +169,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
         # Nothing is cached across ranks: an idle rank cannot know that another has new rows, and would not wait.
         if self._pipeline.record is None or not self.compute_with_cache or self._syncs or progress.phase is not None:
             return False
-        self._pipeline.note_reading()
+        self._pipeline.note_reported()
         return True
 
     def _rows_to_report(self) -> Any:
@@ -283,7 +283,8 @@ class StreamingMetric(BareMetric, Generic[Record]):
         if pipeline is None or name != vars(self).get("_name"):
             super().__setattr__(name, value)
             if pipeline is not None and name in ("drop_padding", "process_group"):
-                pipeline.drop_padding, pipeline.group = self.drop_padding, self.process_group
+                pipeline.drop_padding = self.drop_padding
+                pipeline.group = pipeline.stream.group = self.process_group
             return
         lender, holds_loaded_rows = _Loan.lender(), bool(pipeline.stream.loaded)
         if lender is not None and lender is not pipeline and (id(value) == _Loan.identity or lender is pipeline.leader):

@@ -1,5 +1,6 @@
 """The steps of an update and of a reading, in order. `Pipeline` is all of a metric but its TorchMetrics interface."""
 
+import math
 import threading
 from typing import Any, Generic
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torch_pccc._distributed import running
 from torch_pccc._distributed.collectives import Channel
-from torch_pccc._distributed.loop import Reader, next_serial
+from torch_pccc._distributed.loop import MetricInfo, next_serial
 from torch_pccc._input import tracing
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.batch import Batch, read_batch
@@ -31,7 +32,7 @@ class Pipeline(Generic[Record]):
         self, accumulator: Accumulator[Any, Record], device: torch.device, drop_padding: bool, group: Any
     ) -> None:
         self.accumulator, self.drop_padding, self.group = accumulator, drop_padding, group
-        self.reader = Reader(next_serial(), accumulator.rules, needs_units=accumulator.confidence is not None)
+        self.info = MetricInfo(next_serial(), accumulator.rules, needs_units=accumulator.confidence is not None)
         self.lock = threading.RLock()
         self.was_called_in: int | None = None  # an evaluation whose value has not been read since
         self._routine: Routine | None = None
@@ -68,29 +69,37 @@ class Pipeline(Generic[Record]):
             return
         with self.lock:
             tensors: Any = inputs[:3]
-            if (routine := self._routine_for(inputs)) is not None:
+            if (routine := self._try_routine(inputs)) is not None:
                 self.stream.add_routinely(routine, tensors)
-            elif (batch := self._admitted(inputs)[0]) is not None:
-                if self._routine is None or self._routine.is_new:
-                    self.stream.add(batch.detached())
-                else:  # as with the first batch of an epoch
-                    self.stream.add_routinely(self._routine, tensors, batch.detached())
+                return
+            batch, _ = self._prepare(inputs)
+            if batch is None:
+                return
+            if self._routine is None or self._routine.is_new:
+                self.stream.add(batch.detached())
+            else:  # the form is known, but the checks had to run, as they do after a reset
+                self.stream.add_routinely(self._routine, tensors, batch.detached())
 
     def step(self, inputs: Inputs, field: str, differentiable: bool, channel: Channel | None) -> Tensor:
         """Add a batch, and return one of its own values: over all ranks, if there is a `channel`."""
         if tracing.only_operations_count():
             self._update_from_inside_a_transform(inputs)
-            whole, _ = read_batch(self.accumulator.rules, *inputs)
+            whole, arrangement = read_batch(self.accumulator.rules, *inputs)
             if not differentiable:
                 tracing.require_values(whole.preds, "This metric")
-            return self._by_definition(whole, field)
+            resolved = self.stream.class_axis.resolved(whole) if arrangement.ambiguous else whole
+            return (
+                self._by_definition(whole, field) * math.nan
+                if resolved is None
+                else self._by_definition(resolved, field)
+            )
         with self.lock:
-            if channel is None and (routine := self._routine_for(inputs)) is not None:
+            if channel is None and (routine := self._try_routine(inputs)) is not None:
                 tensors: Any = inputs[:3]
                 values = self.stream.step_routinely(routine, tensors)
                 batch = routine.familiar.batch(*tensors) if routine.familiar.has_graph else None
             else:
-                batch, doubts = self._admitted(inputs)
+                batch, doubts = self._prepare(inputs)
                 values = self._step_values(batch, doubts, channel)
             self.step_values, self.was_called_in = values, progress.open_evaluation
         value = values.get(field)
@@ -101,7 +110,7 @@ class Pipeline(Generic[Record]):
 
     def rows_to_report(self, channel: Channel | None) -> Any:
         """Return the state that a value is read from: over all ranks, if there is a `channel`."""
-        running.note_reading(self.reader.serial)
+        running.note_reported(self.info.serial)
         owner = self.leader or self
         life = owner.life
         if life.outdates_loaded_rows:
@@ -109,10 +118,10 @@ class Pipeline(Generic[Record]):
             owner.stream.loaded.clear()
         faults = life.faults_of_reading()
         state = self.stream.all_rows(faults) if channel is None else self.across_ranks(channel, faults)
-        self.note_reading()
+        self.note_reported()
         return state
 
-    def note_reading(self) -> None:
+    def note_reported(self) -> None:
         """Note that the rows have been reported."""
         for pipeline in (self, self.leader or self):
             pipeline.life.reported, pipeline.was_called_in = True, None
@@ -129,8 +138,8 @@ class Pipeline(Generic[Record]):
             del loaded[identity]
             self.record = None
 
-    def _routine_for(self, inputs: Inputs) -> Routine | None:
-        """Count an update and return its routine, if `_admitted` would do nothing but what it did for the last."""
+    def _try_routine(self, inputs: Inputs) -> Routine | None:
+        """Count an update and return its routine, if `_prepare` would do nothing but what it did for the last."""
         routine, stream = self._routine, self.stream
         preds, target, weight, cluster = inputs
         if routine is None or cluster is not None or self._routine_holds_in != (stream, progress.phase):
@@ -138,49 +147,60 @@ class Pipeline(Generic[Record]):
         familiar = routine.familiar
         if self.life.spent or not (familiar.fits(preds, target, weight) and familiar.device == stream.device):
             return None
-        if not stream.is_settled or (running.loops and not running.pass_whole(self.reader, familiar.rows)):
+        if not stream.has_its_sample or (running.loops and not running.try_admit_unchanged(self.info, familiar.rows)):
             return None
         self.updates += 1
         self.record = None
         return routine
 
-    def _admitted(self, inputs: Inputs) -> tuple[Batch | None, dict[str, Tensor | bool]]:
-        """Check an input, and return the rows that count. There are none yet if its class axis is in doubt."""
-        accumulator = self.accumulator
-        if inputs[3] is not None and not accumulator.takes_clusters:
+    def _prepare(self, inputs: Inputs) -> tuple[Batch | None, dict[str, Tensor | bool]]:
+        """Take all the steps of an update up to the adding, and count it. Nothing changes if the input is refused.
+
+        Return the rows that count, or None while their class axis is in doubt, and any doubts of the loop.
+        """
+        if inputs[3] is not None and not self.accumulator.takes_clusters:
             raise ValueError(
                 "`cluster=` in `update` needs `PCCC` or `BrierScore` with `confidence` and `keep_units=True`. "
                 "The one-call forms take it for every statistic."
             )
-        given, arrangement = read_batch(accumulator.rules, *inputs)
-        batch = given
-        doubts: dict[str, Tensor | bool] = {}
-        surplus, balance = 0, None
-        if running.loops and self.drop_padding:
-            batch, doubts, surplus, balance = running.admit(batch, self.reader)
-        elif running.loops:
-            running.note_use()
-        accumulator.check(batch)
+        given, arrangement = read_batch(self.accumulator.rules, *inputs)
+        admitted = self._without_repeats(given)
+        batch = admitted.batch
+        self.accumulator.check(batch)
 
+        self._restart_if_phase_is_new()
+        self.updates, self.record, self.leader = self.updates + 1, None, None
+        self._record_findings(admitted)
+        if arrangement.shown_axis is not None:
+            self.stream.show_class_axis(arrangement.shown_axis)
+        self._note_the_form(inputs, batch if batch is given else None, arrangement)
+        return self.stream.resolved(batch) if arrangement.ambiguous else batch, admitted.doubts
+
+    def _without_repeats(self, batch: Batch) -> running.Admitted:
+        if running.loops and self.drop_padding:
+            return running.admit(batch, self.info)
+        running.note_use()
+        return running.Admitted(batch, {})
+
+    def _restart_if_phase_is_new(self) -> None:
+        """Rows that were reported, or loaded from a finished epoch, must not join those of a new epoch or loader."""
         if (life := self.life.next_life(progress.phase)) is not None:
             self._begin(life, self.stream.device)
         if progress.phase is not None:
             self.life.phases.add(progress.phase)
-        stream = self.stream
-        if stream.loaded:
+        if self.stream.loaded:
             self.drop_finished_rows()
-        self.updates, self.record, self.leader = self.updates + 1, None, None
-        if surplus:
-            stream.surplus = surplus
-        if balance is not None:
-            stream.balances += (balance,)
-        if doubts:
-            stream.move(batch.preds.device)
-            stream.add_doubts(doubts)
-        if arrangement.shown_axis is not None:
-            stream.settle_class_axis(arrangement.shown_axis)
-        self._note_the_form(inputs, batch if batch is given else None, arrangement)
-        return stream.decided(batch) if arrangement.ambiguous else batch, doubts
+
+    def _record_findings(self, admitted: running.Admitted) -> None:
+        """Keep what the loop found with the rows, so that all ranks learn of it when they sync."""
+        stream = self.stream
+        if admitted.surplus:
+            stream.surplus = admitted.surplus
+        if admitted.balance is not None:
+            stream.balances += (admitted.balance,)
+        if admitted.doubts:
+            stream.move(admitted.batch.preds.device)
+            stream.add_doubts(admitted.doubts)
 
     def _note_the_form(self, inputs: Inputs, whole_batch: Batch | None, arrangement: Arrangement) -> None:
         """Make the routine that of this input, or None unless it became a whole batch through views alone."""
@@ -213,7 +233,7 @@ class Pipeline(Generic[Record]):
             return
         preds, target, weight, cluster = map(tracing.unwrapped, inputs)
         with self.lock, tracing.outside_transforms():
-            batch, _ = self._admitted((preds, target, weight, cluster))
+            batch, _ = self._prepare((preds, target, weight, cluster))
             if batch is not None:
                 self.stream.add(batch.map(Tensor.detach))
 

@@ -18,13 +18,13 @@ class Routine:
         self.is_new = True  # until the form comes again; a loop whose shapes vary should pay for no planning
         self.waits = is_small(familiar.size, familiar.is_cpu)
         self.adder: Adder | None = None
-        self.should_ask = True
+        self.should_look_for_kernel = True
         self._shelf: Shelf | None = None
         self._times_waited = 0
 
-    def ask_for_a_kernel(self, accumulator: Accumulator[Any, Any], tensors: Tensors) -> None:
+    def look_for_kernel(self, accumulator: Accumulator[Any, Any], tensors: Tensors) -> None:
         """Take the accumulator's adder for this form, if it has one by now."""
-        self.should_ask = self.is_new = False
+        self.should_look_for_kernel = self.is_new = False
         if self.familiar.is_read_in_place:
             self.adder = accumulator.adder_for(self.familiar.batch(*tensors).detached())
         if self.adder is not None:

@@ -14,6 +14,7 @@ from torch_pccc._distributed.replicas import Sample
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.misreading import Suspicion
+from torch_pccc._metric.class_axis import ClassAxis
 from torch_pccc._metric.routine import Routine
 from torch_pccc._state import saved
 from torch_pccc._state.accumulator import Accumulator, Additive, Record
@@ -42,7 +43,7 @@ class Stream(Generic[Record]):
         self.loaded: dict[str, saved.Piece] = {}  # rows from files, which other ranks may have loaded too
         self.surplus = 0  # rows that a sampler of an unknown kind dealt this rank, beyond an even share
         self.balances: tuple[originals.Balance, ...] = ()  # one for each loop that had repeats
-        self._group = group
+        self.group = group
         self._rank, self._ranks = 0, 1
         self._state: Any = None  # made when first needed
         self._is_shared = False  # with something that must not see it change
@@ -51,9 +52,7 @@ class Stream(Generic[Record]):
         self._sample = Sample()
         self._rows = 0  # that were given ids
         self._elements = 0
-        self._class_axis: int | None = None
-        # While every batch has fitted two class axes, the rows under each reading.
-        self._undecided: dict[int, Any] = {}
+        self.class_axis = ClassAxis(accumulator)
 
     # Adding rows.
 
@@ -66,12 +65,12 @@ class Stream(Generic[Record]):
             self._state = self.accumulator.add(self._own_state(), batch)
 
     @property
-    def is_settled(self) -> bool:
-        """Whether a batch on the stream's device needs only adding, with nothing to sample from it."""
+    def has_its_sample(self) -> bool:
+        """Whether it has seen enough predictions to tell its rows from those of other ranks."""
         return self._sample.full
 
     def add_routinely(self, routine: Routine, tensors: Tensors, batch: Batch | None = None) -> None:
-        """Add an input of a form that has come before. A stream that is not settled also needs it as a `batch`."""
+        """Add an input of a form that has come before. Unless the stream `has_its_sample`, it needs the `batch` too."""
         if batch is None:
             self._received_routinely(routine, tensors)
         else:
@@ -79,15 +78,10 @@ class Stream(Generic[Record]):
         if routine.adder is not None and routine.adder(self._own_state(), *tensors):
             return
         if routine.waits:
-            if self._backlog.full:  # an error has kept it from being emptied
-                self._flush()
-            self._backlog.put_familiar(routine.familiar, tensors, routine.shelf_for(tensors))
-            if not self._backlog.full:
-                return
-            self._flush()
+            self._let_wait_routinely(routine, tensors)
         else:
             self._state = self.accumulator.add(self._own_state(), routine.familiar.batch(*tensors).detached())
-        routine.should_ask = True  # that work may have made a kernel worth loading
+            routine.should_look_for_kernel = True  # that work may have made one worth loading
 
     def step(self, batch: Batch) -> StepValues:
         """Add a batch, and return its own values."""
@@ -100,25 +94,20 @@ class Stream(Generic[Record]):
             alone = self.accumulator.empty(self.device)
             if routine.adder(alone, *tensors):
                 return self._merged_as_step(alone)
-        routine.should_ask = True
+        routine.should_look_for_kernel = True
         return self._stepped(routine.familiar.batch(*tensors).detached())
 
-    def settle_class_axis(self, shown: int) -> None:
+    def show_class_axis(self, axis: int) -> None:
         """Note which axis a batch showed to be the classes'. Batches that fitted both are read that way."""
-        self._class_axis = shown
-        if self._undecided:
-            self.merge(self._undecided[shown])
-            self._undecided = {}
+        if (state := self.class_axis.show(axis)) is not None:
+            self.merge(state)
 
-    def decided(self, batch: Batch) -> Batch | None:
-        """Return an ambiguous batch as the stream's other batches read. If none has shown how, keep both readings."""
-        if self._class_axis is not None:
-            return batch if self._class_axis == 1 else batch.with_classes_last()
-        batch = self._received(batch.detached(), knows_class_axis=False)
-        for axis, reading in ((1, batch), (-1, batch.with_classes_last())):
-            state = self._undecided[axis] if axis in self._undecided else self.accumulator.empty(self.device)
-            self._undecided[axis] = self.accumulator.add(state, reading)
-        return None
+    def resolved(self, ambiguous: Batch) -> Batch | None:
+        """Return a batch as the stream's other batches read. If none has shown how, keep it under both readings."""
+        batch = self.class_axis.resolved(ambiguous)
+        if batch is None:
+            self.class_axis.keep_both_readings(self._received(ambiguous.detached(), knows_class_axis=False))
+        return batch
 
     def add_doubts(self, doubts: dict[str, Tensor | bool]) -> None:
         """Count the faults that hold."""
@@ -134,11 +123,11 @@ class Stream(Generic[Record]):
         for piece in pieces:
             self.accumulator.from_fields(piece.fields)  # fail now, if it does not fit
             self.loaded[piece.identity] = piece
-            self._rows = max(self._rows, -(-piece.ids_used // place(self._group)[1]))
+            self._rows = max(self._rows, -(-piece.ids_used // place(self.group)[1]))
 
     def holding(self, state: Any) -> "Stream[Record]":
         """Return a stream like this one with other rows: those of a state that is shared, or with None no rows."""
-        stream = Stream(self.accumulator, self.device, self._group)
+        stream = Stream(self.accumulator, self.device, self.group)
         stream._state, stream._is_shared = state, True
         if state is not None:
             stream._rows, stream._ranks = self._rows, self._ranks
@@ -151,7 +140,9 @@ class Stream(Generic[Record]):
         self._flush()
         accumulator = self.accumulator
         state = accumulator.empty(self.device) if self._state is None else self._state
-        found = [faults.one(name, self.device) for name in (*faults_too, *["class_axis"] * bool(self._undecided))]
+        found = [faults.one(name, self.device) for name in faults_too]
+        if self.class_axis.is_in_doubt:
+            found.append(faults.one("class_axis", self.device))
         if (misread := self._suspicion.faults(self.device)) is not None:
             found.append(misread)
         return (
@@ -188,7 +179,7 @@ class Stream(Generic[Record]):
     def pieces(self, rank: int, ranks: int, finished: bool) -> list[saved.Piece]:
         """Return this rank's rows, to be saved as those of one `rank` among `ranks`."""
         pieces = [piece._replace(finished=piece.finished or finished) for piece in self.loaded.values()]
-        if self._state is not None or self._backlog or self._undecided or ranks > 1:
+        if self._state is not None or self._backlog or self.class_axis.is_in_doubt or ranks > 1:
             fields = self.accumulator.to_fields(self.own_rows())
             pieces.append(saved.new_piece(fields, rank, ranks, finished, self._rows * self._ranks))
         return pieces
@@ -201,10 +192,10 @@ class Stream(Generic[Record]):
             return
         self._flush()
         if self.device.type == "meta":
-            self._state, self._undecided, self._suspicion = None, {}, Suspicion(self.accumulator.rules)
+            self._state, self._suspicion = None, Suspicion(self.accumulator.rules)
         elif self._state is not None:
             self._state = self.accumulator.copy(self._state, device)
-        self._undecided = {axis: self.accumulator.copy(state, device) for axis, state in self._undecided.items()}
+        self.class_axis = self.class_axis.copy(device, with_rows=self.device.type != "meta")
         self.device = device
 
     def copy(self, accumulator: Accumulator[Any, Record] | None = None) -> "Stream[Record]":
@@ -214,7 +205,7 @@ class Stream(Generic[Record]):
         twin = copy.copy(self)
         twin.accumulator = accumulator or self.accumulator
         twin.loaded, twin._backlog, twin._suspicion = dict(self.loaded), Backlog(), copy.copy(self._suspicion)
-        twin._undecided = {axis: self.accumulator.copy(state, self.device) for axis, state in self._undecided.items()}
+        twin.class_axis = self.class_axis.copy(self.device)
         return twin
 
     def _received(self, batch: Batch, knows_class_axis: bool = True) -> Batch:
@@ -225,7 +216,7 @@ class Stream(Generic[Record]):
             self._suspicion.watch(batch)
         if not self._sample.full:
             # Asked only now, since a metric is often made before the ranks start.
-            self._rank, self._ranks = place(self._group)
+            self._rank, self._ranks = place(self.group)
             self._sample = self._sample.extended(batch) if self._ranks > 1 else Sample(full=True)
         return self._with_ids(batch) if self.accumulator.needs_row_ids else batch
 
@@ -234,8 +225,8 @@ class Stream(Generic[Record]):
         self._count(familiar.size)
         if not (self._suspicion.cleared or self._suspicion.passes_over(familiar.rows)):
             self._suspicion.watch(familiar.batch(*tensors).detached())
-        if routine.should_ask:
-            routine.ask_for_a_kernel(self.accumulator, tensors)
+        if routine.should_look_for_kernel:
+            routine.look_for_kernel(self.accumulator, tensors)
 
     def _stepped(self, batch: Batch) -> StepValues:
         """A small batch waits if its headline can be had without its whole state."""
@@ -272,6 +263,14 @@ class Stream(Generic[Record]):
         if self._backlog.full:
             self._flush()
         return kept
+
+    def _let_wait_routinely(self, routine: Routine, tensors: Tensors) -> None:
+        if self._backlog.full:  # an error has kept it from being emptied
+            self._flush()
+        self._backlog.put_familiar(routine.familiar, tensors, routine.shelf_for(tensors))
+        if self._backlog.full:
+            self._flush()
+            routine.should_look_for_kernel = True
 
     def _flush(self) -> None:
         if self._backlog:

@@ -87,7 +87,7 @@ class TrainerRun:
             start_from_the_first_batch(self._trainer._active_loop)
         self._evaluation = Phase(_next_epoch(), None, self._trainer.sanity_checking)
         progress.open_evaluation = self._evaluation.epoch
-        serials = {metric._pipeline.reader.serial for metric in self._metrics}
+        serials = {metric._pipeline.info.serial for metric in self._metrics}
         self._loops.start_evaluation(loaders, "dataloader_iter" in inspect.signature(step).parameters, serials)
         may_be_idle = self._allows_empty or not all(map(has_length, loaders))
         takes_roll = may_be_idle and self._metrics_sync and not self._trainer.predicting

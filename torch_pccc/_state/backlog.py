@@ -31,27 +31,27 @@ class Shelf:
     """
 
     def __init__(self, familiar: Familiar, tensors: Tensors) -> None:
-        self._familiar, places = familiar, min(MOST_BATCHES, -(-CPU_TOTAL // familiar.size))
+        self._familiar, capacity = familiar, min(MOST_BATCHES, -(-CPU_TOTAL // familiar.size))
         with torch.inference_mode(False):  # or they would be read-only outside it
             self._stacks = [
-                None if one is None else torch.empty(places, *one.shape, dtype=one.dtype, device="cpu")
+                None if one is None else torch.empty(capacity, *one.shape, dtype=one.dtype, device="cpu")
                 for one in tensors
             ]
-        self._places: list[Any] = []
+        self._views: list[Any] = []  # of the stacks, for each index that has been used
 
-    def put(self, place: int, preds: Tensor, target: Tensor, weight: Tensor | None) -> None:
-        """Copy an input to the first free place."""
-        if place == len(self._places):
-            self._places.append([None if stack is None else stack[place] for stack in self._stacks])
-        for_preds, for_target, for_weight = self._places[place]
+    def put(self, index: int, preds: Tensor, target: Tensor, weight: Tensor | None) -> None:
+        """Copy an input to an index. They must be filled in order."""
+        if index == len(self._views):
+            self._views.append([None if stack is None else stack[index] for stack in self._stacks])
+        for_preds, for_target, for_weight = self._views[index]
         for_preds.copy_(preds)
         for_target.copy_(target)
         if weight is not None:
             for_weight.copy_(weight)
 
-    def joined(self, places: int) -> Batch:
-        """Return the inputs in the first places as one batch."""
-        tensors: Any = (None if stack is None else stack[:places].flatten(0, 1) for stack in self._stacks)
+    def joined(self, filled: int) -> Batch:
+        """Return the first few inputs as one batch."""
+        tensors: Any = (None if stack is None else stack[:filled].flatten(0, 1) for stack in self._stacks)
         return self._familiar.batch(*tensors)
 
 
@@ -61,7 +61,7 @@ class Backlog:
     def __init__(self) -> None:
         # For each kind of batch: how to make one from its tensors, and the tensors of each that waits.
         self._waiting: dict[Hashable, tuple[Callable[..., Batch], list[tuple[Any, ...]]]] = {}
-        self._shelved: dict[Shelf, int] = {}  # how many places of each are taken
+        self._shelved: dict[Shelf, int] = {}  # how many inputs each holds
         self.size = self.batches = 0
         self.full = False
 
@@ -86,9 +86,9 @@ class Backlog:
             copies = preds.clone(), target.clone(), None if weight is None else weight.clone()
             self._keep(familiar, familiar.batch, copies, familiar.size, familiar.is_cpu)
         else:
-            place = self._shelved.get(shelf, 0)
-            shelf.put(place, preds, target, weight)
-            self._shelved[shelf] = place + 1
+            filled = self._shelved.get(shelf, 0)
+            shelf.put(filled, preds, target, weight)
+            self._shelved[shelf] = filled + 1
             self._count(familiar.size, is_cpu=True)
 
     def drain(self) -> Iterator[Batch]:
@@ -97,8 +97,8 @@ class Backlog:
             columns = zip(*entries, strict=True)
             yield as_batch(*(one[0] if one[0] is None or len(one) == 1 else torch.cat(one) for one in columns))
             del self._waiting[kind]
-        for shelf, places in list(self._shelved.items()):
-            yield shelf.joined(places)
+        for shelf, filled in list(self._shelved.items()):
+            yield shelf.joined(filled)
             del self._shelved[shelf]
         self.size = self.batches = 0
         self.full = False

@@ -1,4 +1,4 @@
-"""The seam between a definition and a kernel. The definition never learns whether there is one."""
+"""The seam between a definition and a kernel."""
 
 import functools
 from collections.abc import Callable

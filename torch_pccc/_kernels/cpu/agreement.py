@@ -9,7 +9,8 @@ from torch import Tensor
 from torch_pccc._input.batch import Batch
 from torch_pccc._kernels.cpu import class_sums, label_sums, team
 from torch_pccc._kernels.cpu.compiler import LANES
-from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, padded, readable_walk, width_by_class
+from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, readable_walk, width_by_class
+from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, Walk, forms_of
 from torch_pccc._state.accumulator import Adder
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
@@ -51,7 +52,7 @@ def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...]) -> Plan | None
     else:
         tiling = Tiling(team.LABEL_SUMS, min(walk.inners, 1024), False, line_room=1024, tile_entries=1024)
     # Rounding grows with the number of additions to one sum, which are a row each or else a tile each.
-    own["run"] = max(1, 2048 // tiling.width) if tiling.along_classes else 256
+    own["tiles_per_subtotal"] = max(1, 2048 // tiling.width) if tiling.along_classes else 256
     cost_map = None if costs is None else np.ascontiguousarray(costs.mapped(np.eye(classes)))
     ordered = {} if cost_map is None else {"cost_map": cost_map, "cost_columns": cost_map.shape[1]}
     return Plan(tiling, statistic.rules, statistic.fields, forms, walk, **own, **ordered)
@@ -60,11 +61,11 @@ def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...]) -> Plan | None
 def _class_tiling(walk: Walk, classes: int, along_classes: bool) -> Tiling:
     if along_classes:
         width = min(walk.inners, max(1, min(128, 2**12 // classes)))
-        entries = width * padded(classes)
+        entries = width * in_whole_vectors(classes)
     else:
         width = width_by_class(walk, classes)
-        entries = padded(width) * classes
-    return Tiling(team.CLASS_SUMS, width, along_classes, class_sums.LINES * padded(width), entries, 8)
+        entries = in_whole_vectors(width) * classes
+    return Tiling(team.CLASS_SUMS, width, along_classes, class_sums.LINES * in_whole_vectors(width), entries, 8)
 
 
 def _fold(walk: Walk, labels: int) -> int:
@@ -75,7 +76,7 @@ def _fold(walk: Walk, labels: int) -> int:
 
 
 def _label_row_tiling(walk: Walk, labels: int, fold: int) -> Tiling:
-    columns = padded(fold * labels)
+    columns = in_whole_vectors(fold * labels)
     rows = max(8, 2**11 // columns)
     room = (label_sums.FIELDS + rows + 1) * columns + LANES
     return Tiling(team.LABEL_ROW_SUMS, min(walk.inners, rows * fold), False, room, tile_entries=rows * columns)

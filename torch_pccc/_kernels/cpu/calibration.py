@@ -6,7 +6,8 @@ from torch import Tensor
 
 from torch_pccc._input.batch import Batch
 from torch_pccc._kernels.cpu import forecast_sums, team
-from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, padded, readable_walk, width_by_class
+from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, readable_walk, width_by_class
+from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, forms_of
 from torch_pccc._state.accumulator import Adder
 from torch_pccc._statistics.calibration.histogram_state import CELL_ORIGIN, CELLS, LOGIT_RANGE, CalibrationAccumulator
@@ -35,7 +36,7 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
     walk = readable_walk(forms)
     if walk is None:
         return None
-    (rows, classes, *_), multiclass = forms[0][0], accumulator.rules.task == "multiclass"
+    (rows, classes, *_), multiclass = forms[0].shape, accumulator.rules.task == "multiclass"
     along_classes, forecasts = (
         multiclass and has_rows_of_classes(walk, classes, accumulator.rules.from_logits),
         1 if multiclass else classes,
@@ -44,14 +45,14 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
     width = (
         min(walk.inners, max(1, min(240, 2**13 // classes))) if along_classes else width_by_class(walk, classes, 256)
     )
-    entries = walk.outers * -(-walk.inners // width) * forecasts * padded(width)
+    entries = walk.outers * -(-walk.inners // width) * forecasts * in_whole_vectors(width)
     is_few = walk.outers * walk.inners * forecasts <= _FEW_FORECASTS
     tiling = Tiling(
         team.CLASS_FORECASTS if multiclass else team.LABEL_FORECASTS,
         width,
         along_classes,
-        line_room=(forecast_sums.LINES + 1) * padded(width),
-        tile_entries=classes * padded(width) if multiclass and not along_classes else 0,
+        line_room=(forecast_sums.LINES + 1) * in_whole_vectors(width),
+        tile_entries=classes * in_whole_vectors(width) if multiclass and not along_classes else 0,
         work_of_a_position=forecasts * _WORK_OF_A_FORECAST,
         kept_room=forecast_sums.LINES * entries if is_few else 0,
         # Lines that one thread fills and another adds cost more to hand over than a few classes do to read.

@@ -50,6 +50,11 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
 
 
+def shared(function: Function) -> Function:
+    """Let kernels call a plain Python function."""
+    return cast(Function, extending.register_jitable(forceinline=True)(function))
+
+
 def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
     """Declare an inlined function whose body is chosen, from the types of its arguments, when it is compiled."""
     extending.overload(choose, jit_options={"forceinline": True, **_OPTIONS}, strict=False)(choose)

@@ -6,6 +6,7 @@ import numpy as np
 
 Job = Any  # a record of `JOB`
 
+ADDRESS, ITEMSIZE = 1, 2  # their places among the numbers of a tensor
 SWITCHES = ("logits", "ignores", "along_classes", "per_class")  # `tiles.Inputs` says what they mean
 
 Known = tuple[tuple[int, ...], ...]
@@ -32,13 +33,14 @@ JOB = np.dtype(
         # The length of the state, and where its fields are.
         ("length", "i8"),
         *((f"at_{name}", "i8") for name in SUMS),
-        # A tile is `width` positions along the inner axis. Totalling each `run` of tiles apart limits rounding.
-        *((name, "i8") for name in ("inners", "width", "tiles", "run")),
+        # A tile is `width` positions along the inner axis. Subtotals limit the rounding of long sums.
+        *((name, "i8") for name in ("inners", "width", "tiles", "tiles_per_subtotal")),
         # Each thread has this many float64 of scratch for lines, and as many again as `tile_room` for predictions.
         *((name, "i8") for name in ("line_room", "tile_room")),
         # With room to keep the lines of all its tiles, a job runs in two stages and needs no copy of the sums.
         ("kept_room", "i8"),
-        # These are for agreement: its number of parts, and the address and width of the map of ordered classes.
+        # These are for agreement: its number of parts, the positions that make one row of a multilabel pass, and the
+        # address and width of the map of ordered classes.
         *((name, "i8") for name in ("parts", "fold", "cost_map", "cost_columns")),
         # These are for calibration.
         *((name, "i8") for name in ("rows", "bins", "cells")),

@@ -40,6 +40,7 @@ class _Sums(NamedTuple):
 
 
 FIELDS = 8
+_COUNTING_FIELDS = 3  # the first few, which without a mask all equal the number of positions
 
 
 @inlined
@@ -101,10 +102,8 @@ def label_sums(
         tile = tile_of(job, index)
         for k in range(classes):
             sums, weights_are_fine = _no_sums(), spread(True)
-            for i in range(0, tile.length if logits else 0, LANES):
-                read_ahead(preds, offset_of(preds, tile, i, k), AHEAD)
-                read_ahead(target, offset_of(target, tile, i, k), 0)
-                store(values, i, _sigmoid_of_some(preds_along_positions(values, preds, tile, i, k), tile.length - i))
+            if logits:
+                _activate_label(inputs, tile, k, values)
             for i in range(0, tile.length, LANES):
                 read_ahead(preds, offset_of(preds, tile, i, k), AHEAD)
                 p = converted(
@@ -120,12 +119,26 @@ def label_sums(
             if not (all_of(weights_are_fine) and _are_fine(job, sums)):
                 return False
             for field in range(FIELDS):
-                out[offsets[field] + k] += total(sums[field]) if masked or field > 2 else tile.length
-        positions = spread(0.0)
-        for i in range(0, tile.length if masked else 0, LANES):
-            positions = where(load(seen, i) > 0, positions + 1, positions)
-        out[job.at_positions] += total(positions) if masked else tile.length
+                out[offsets[field] + k] += total(sums[field]) if masked or field >= _COUNTING_FIELDS else tile.length
+        out[job.at_positions] += _count_above_zero(seen, tile.length) if masked else tile.length
     return True
+
+
+@inlined
+def _activate_label(inputs: Inputs, tile: Tile, k: int, values: Pointer) -> None:
+    preds, target = inputs.preds, inputs.target
+    for i in range(0, tile.length, LANES):
+        read_ahead(preds, offset_of(preds, tile, i, k), AHEAD)
+        read_ahead(target, offset_of(target, tile, i, k), 0)
+        store(values, i, _sigmoid_of_some(preds_along_positions(values, preds, tile, i, k), tile.length - i))
+
+
+@inlined
+def _count_above_zero(line: Pointer, length: int) -> float:
+    count = spread(0.0)
+    for i in range(0, length, LANES):
+        count = where(load(line, i) > 0, count + 1, count)
+    return total(count)  # type: ignore[no-any-return]
 
 
 @inlined
@@ -151,11 +164,14 @@ def label_row_sums(
         positions += _positions_that_count(job, tile, weights) if masked else tile.length
     out[job.at_positions] += positions
     for field in range(FIELDS):
-        for start in range(0, columns if masked or field > 2 else 0, job.classes):
+        sums = advanced(out, offsets[field])
+        if masked or field >= _COUNTING_FIELDS:
+            for start in range(0, columns, job.classes):
+                for k in range(job.classes):
+                    sums[k] += lines[field * pitch + start + k]
+        else:
             for k in range(job.classes):
-                out[offsets[field] + k] += lines[field * pitch + start + k]
-        for k in range(0 if masked or field > 2 else job.classes):
-            out[offsets[field] + k] += positions
+                sums[k] += positions
     return True
 
 

@@ -13,6 +13,7 @@ from torch_pccc._kernels.cpu.compiler import LANES
 from torch_pccc._kernels.cpu.job import JOB, SUMS, SWITCHES, UNKNOWN, Job, Known
 from torch_pccc._kernels.cpu.memory import KINDS
 from torch_pccc._kernels.cpu.openmp import PARALLEL
+from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, Walk, walk_of
 from torch_pccc._state.fields import Fields
 from torch_pccc._state.threads import usable_threads
@@ -48,7 +49,7 @@ class Plan:
         self, tiling: Tiling, rules: Rules, fields: Fields, forms: tuple[Form, ...], walk: Walk, **own: Any
     ) -> None:
         """`own` are the settings that only this pass reads. An array among them is passed by its address."""
-        classes, is_single = forms[0][0][1], forms[0][2].itemsize <= 4
+        classes, is_single = forms[0].shape[1], forms[0].dtype.itemsize <= 4
         self._job, self._own = np.zeros(1, JOB), own
         for name, (_, _, dtype), steps in zip(("preds", "target", "weight"), forms, walk.steps, strict=False):
             self._job[name] = KINDS[dtype], 0, dtype.itemsize, *steps
@@ -65,10 +66,10 @@ class Plan:
             "inners": walk.inners,
             "width": tiling.width,
             "tiles": walk.outers * -(-walk.inners // tiling.width),
-            "run": 2**40,
+            "tiles_per_subtotal": 2**40,
             "kept_room": tiling.kept_room,
-            "line_room": padded(tiling.line_room),
-            "tile_room": padded(tiling.tile_entries // (2 if is_single else 1)),
+            "line_room": in_whole_vectors(tiling.line_room),
+            "tile_room": in_whole_vectors(tiling.tile_entries // (2 if is_single else 1)),
         }
         offsets = {f"at_{name}": fields.spans[name].start if name in fields.spans else -1 for name in SUMS}
         for name, value in (settings | offsets | own).items():
@@ -82,7 +83,8 @@ class Plan:
         # Each thread's sums are added up at the end, which needs several times as much work to pay off.
         worthwhile = min(work // max(THREAD_WORK, 2 * copied), SCRATCH // scratch)
         self._most_threads = max(1, worthwhile) if tiling.may_use_threads else 1
-        team.run(self._address, 0, 0, 0, 0, 1, PARALLEL)  # compile it now, while the dispatcher can catch a failure
+        # With no addresses this only compiles, which must happen while the dispatcher can catch a failure.
+        team.run(self._address, 0, 0, 0, 0, 1, PARALLEL)
 
     def add(self, state: Tensor, preds: Tensor, target: Tensor, weight: Tensor | None) -> bool:
         """Add tensors of the planned forms to a state in place. Return False, and add nothing, if they have faults."""
@@ -98,11 +100,6 @@ def _known(job: Job) -> Known:
     tensors = (job[name].tolist() for name in ("preds", "target", "weight"))
     forms = ((kind, itemsize, step if step in (0, 1) else UNKNOWN) for kind, _, itemsize, _, _, step in tensors)
     return *forms, tuple(int(job[name]) for name in SWITCHES)
-
-
-def padded(length: int) -> int:
-    """Round up to whole vectors."""
-    return -(-length // LANES) * LANES
 
 
 def readable_walk(forms: tuple[Form, ...]) -> Walk | None:

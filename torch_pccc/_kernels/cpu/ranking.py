@@ -13,7 +13,8 @@ from torch_pccc._input.rules import Rules
 from torch_pccc._kernels.cpu import class_marks, pair_passes, table_passes, team
 from torch_pccc._kernels.cpu.compiler import LANES
 from torch_pccc._kernels.cpu.memory import Array
-from torch_pccc._kernels.cpu.plan import Plan, Tiling, padded, readable_walk, width_by_class
+from torch_pccc._kernels.cpu.plan import Plan, Tiling, readable_walk, width_by_class
+from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, forms_of
 from torch_pccc._state.fields import Fields
 from torch_pccc._statistics.ranking.formulas import Pairs
@@ -78,15 +79,17 @@ def _plan_of_marks(rules: Rules, forms: tuple[Form, ...]) -> tuple[Plan, np.dtyp
         return None
     score_type = np.dtype(np.float64 if rules.from_logits or dtype == torch.float64 else np.float32)
     classes, width = shape[1], width_by_class(walk, shape[1])
-    lines = class_marks.LINES * padded(width) + classes * LANES
-    tiling = Tiling(team.CLASS_MARKS, width, False, lines, classes * padded(width), work_of_a_position=4 * classes)
+    lines = class_marks.LINES * in_whole_vectors(width) + classes * LANES
+    tiling = Tiling(
+        team.CLASS_MARKS, width, False, lines, classes * in_whole_vectors(width), work_of_a_position=4 * classes
+    )
     own = {"positions": walk.outers * walk.inners, "at_marks": _padded_bytes(shape.numel(), score_type)}
     plan = Plan(tiling, rules, Fields({}), forms, walk, integer_scale=integer_scale(classes), **own)
     return plan, score_type, np.dtype(np.float64 if len(forms) > 2 else np.int8)
 
 
 def _padded_bytes(size: int, dtype: np.dtype[Any]) -> int:
-    return padded(size) * dtype.itemsize
+    return in_whole_vectors(size) * dtype.itemsize
 
 
 def pairs_between_events(scores: Array, marks: Array, places: Array) -> list[Array]:

@@ -16,7 +16,7 @@ from torch_pccc._kernels.cpu.class_marks import class_marks
 from torch_pccc._kernels.cpu.class_sums import class_sums
 from torch_pccc._kernels.cpu.compiler import LANES, callback, helper, inlined, kernel
 from torch_pccc._kernels.cpu.forecast_sums import forecast_sums
-from torch_pccc._kernels.cpu.job import ADDING, JOB, READING, WHOLE, Job, Known
+from torch_pccc._kernels.cpu.job import ADDING, ADDRESS, ITEMSIZE, JOB, READING, WHOLE, Job, Known
 from torch_pccc._kernels.cpu.label_sums import label_row_sums, label_sums
 from torch_pccc._kernels.cpu.memory import Pointer, advanced, pointer
 from torch_pccc._kernels.cpu.openmp import fetch_and_increment, run_team
@@ -33,14 +33,14 @@ def _sums_room(job: Job) -> int:
 
 @inlined
 def _share_room(job: Job) -> int:
-    """A share has its sums, those of its latest run of tiles, its lines, and a tile of predictions."""
+    """A share has its sums, its latest subtotal, its lines, and a tile of predictions."""
     return 2 * _sums_room(job) + job.line_room + job.tile_room  # type: ignore[no-any-return]
 
 
 @inlined
-def _sums_of(job: Job, share: int, of_run: bool) -> Pointer:
+def _sums_of(job: Job, share: int, of_subtotal: bool) -> Pointer:
     """The sums start so that `r`, which is added to for every row, lies on whole cache lines."""
-    start = share * _share_room(job) + of_run * _sums_room(job) + in_whole_vectors(job.at_r) - job.at_r
+    start = share * _share_room(job) + of_subtotal * _sums_room(job) + in_whole_vectors(job.at_r) - job.at_r
     return advanced(pointer(job.buffers, np.float64), start)
 
 
@@ -66,8 +66,8 @@ def worker(which: int, single: bool, known: Known) -> Any:
             scratch = job.buffers + 8 * (share * _share_room(job) + 2 * _sums_room(job))
             lines, values = pointer(scratch, np.float64), pointer(scratch + 8 * job.line_room, dtype)
             first, last = job.tiles * share // job.shares, job.tiles * (share + 1) // job.shares
-            for begin in range(first, last, job.run):
-                end = min(begin + job.run, last)
+            for begin in range(first, last, job.tiles_per_subtotal):
+                end = min(begin + job.tiles_per_subtotal, last)
                 out = pointer(job.state, np.float64) if job.kept_room else _sums_of(job, share, begin != first)
                 for i in range(0 if job.kept_room else job.length + LANES):
                     out[i] = 0
@@ -98,9 +98,9 @@ def run(plan: int, preds: int, target: int, weight: int, state: int, threads: in
     jobs[0] = numba.carray(pointer(plan, JOB), 1)[0]
     job = jobs[0]
     # A tensor that is only known to be zero has no memory.
-    if not (preds and target and state) or (job.weight[2] and not weight):
+    if not (preds and target and state) or (job.weight[ITEMSIZE] and not weight):
         return False
-    job.preds[1], job.target[1], job.weight[1], job.state = preds, target, weight, state
+    job.preds[ADDRESS], job.target[ADDRESS], job.weight[ADDRESS], job.state = preds, target, weight, state
     job.shares = min(threads, job.tiles) if openmp else 1
     buffers = np.empty(job.kept_room + _share_room(job) * job.shares + 8)
     job.kept_lines = (np.int64(buffers.ctypes.data) + 63) // 64 * 64

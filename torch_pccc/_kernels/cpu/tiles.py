@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_pccc._kernels.cpu.compiler import LANES, inlined
+from torch_pccc._kernels.cpu.compiler import LANES, inlined, shared
 from torch_pccc._kernels.cpu.job import UNKNOWN, Job, Known
 from torch_pccc._kernels.cpu.memory import Array, Pointer, advanced, load_as_float64, load_like, prefetch, store
 from torch_pccc._kernels.cpu.vectors import Vector, all_of, converted, lanes, larger, largest, spread, total, where
@@ -47,7 +47,7 @@ class Tile(NamedTuple):
     length: int
 
 
-@inlined
+@shared
 def in_whole_vectors(length: int) -> int:
     """Round up to whole vectors."""
     return (length + LANES - 1) & -LANES

@@ -65,20 +65,16 @@ def pooled(by_part: Moments, options: Options) -> Moments:
     return Moments._make([*means, seen.any(), paired.any(), labels_vary.any(), None])
 
 
-def pccc_of(brier: Any, removed: Any) -> tuple[Any, Any]:
-    """Return 1 − brier / chance_error, and where that is defined.
-
-    On a handful of rows the "u" form can pass −1, and chance_error can pass 0. Both then give −1.
-    """
-    chance_error = at_least(brier + removed, brier / 2)
-    defined = chance_error != 0
-    return at_least(removed / where(defined, chance_error, 1), -1), defined
+def denominator(brier: Any, removed: Any) -> Any:
+    """Return the chance error, kept from falling so low that P-CCC would pass −1, as "u" can on a handful of rows."""
+    return at_least(brier + removed, brier / 2)
 
 
 def scores(m: Moments, options: Options) -> dict[str, Any]:
     """Return P-CCC and Brier."""
-    pccc, defined = pccc_of(m.brier, m.removed)
-    defined = defined & m.paired
+    chance_error = denominator(m.brier, m.removed)
+    defined = m.paired & (chance_error != 0)
+    pccc = at_least(m.removed / where(defined, chance_error, 1), -1)  # 1 − brier / chance_error
     if options.average == "macro":
         # A label that is always on scores 0 until its error rounds to 0. That must not move the mean.
         pccc, defined = where(defined, pccc, 0), m.paired & (defined & m.occurs).any()

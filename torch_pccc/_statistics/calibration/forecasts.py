@@ -19,7 +19,7 @@ class Forecasts(NamedTuple):
     y: Tensor
     w: Tensor | None  # None if every entry counts once
     loss: Tensor  # of each position over all classes, or for multilabel of each entry; it may be infinite
-    marks: FaultMasks
+    fault_masks: FaultMasks
 
 
 def forecasts_of(block: Batch, options: CalibrationOptions, with_loss: bool = True) -> Forecasts:
@@ -29,16 +29,16 @@ def forecasts_of(block: Batch, options: CalibrationOptions, with_loss: bool = Tr
     """
     screened = screen(block, options.rules)
     if options.rules.task == "multiclass":
-        p, y, loss, marks = _of_classes(screened, options, block.coding.target_is_indices)
+        p, y, loss, fault_masks = _of_classes(screened, options, block.coding.target_is_indices)
     else:
         # In float32, the last bit of a sigmoid depends on where in the batch it stands.
         x, y = screened.preds.double(), screened.target
         p = x.sigmoid() if options.rules.from_logits else x
-        p, marks = p.clamp(0, 1), improbable_preds(p, options.rules)
+        p, fault_masks = p.clamp(0, 1), improbable_preds(p, options.rules)
         loss = _binary_loss(x, p, y, options.rules.from_logits) if with_loss else p[:0]
-    if marks:
+    if fault_masks:
         p = p.nan_to_num()  # it is used as an index
-    return Forecasts(p, y, screened.weight, loss, joined(screened.marks, marks))
+    return Forecasts(p, y, screened.weight, loss, joined(screened.fault_masks, fault_masks))
 
 
 def _binary_loss(x: Tensor, p: Tensor, y: Tensor, from_logits: bool) -> Tensor:
@@ -61,11 +61,11 @@ def _of_classes(
         powers = (x.to(torch.float64, copy=True).sub_(top) if x.is_cpu else x - top).mul_(1 / math.log(2)).exp2_()
         # Without the top class's 1, the total keeps its precision however confident the model is.
         rest = powers.scatter_(1, likeliest, 0).sum(1, keepdim=True, dtype=torch.float64) + top * 0
-        marks = improbable_preds(x, options.rules, totals=rest)
+        fault_masks = improbable_preds(x, options.rules, totals=rest)
         log_p = picked.double() - top - rest.log1p()
         p = (1 if options.average == "top" else powers.scatter_(1, likeliest, 1)) / (1 + rest)
     else:
-        marks = improbable_preds(x, options.rules)
+        fault_masks = improbable_preds(x, options.rules)
         log_p = picked.double().clamp(0, 1).log_()
         p = (top if options.average == "top" else x).double().clamp(0, 1)
     loss = -(log_p if indices else _times(target, log_p).sum(1, keepdim=True))
@@ -73,7 +73,7 @@ def _of_classes(
         y = (likeliest == target).double() if indices else target.gather(1, likeliest)
     else:
         y = one_hot(target, x.shape[1]).double() if indices else target
-    return p, y, loss, marks
+    return p, y, loss, fault_masks
 
 
 def _likeliest(x: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ class CalibrationAccumulator(Additive[Calibration]):
 
     def add_block(self, state: Tensor, forecasts: Forecasts) -> None:
         """Add the forecasts of one block in place."""
-        p, y, w, loss, marks = forecasts
+        p, y, w, loss, fault_masks = forecasts
         problems, spans = self.options.problems, self.fields.spans
         loss_weights = None if w is None else w.expand_as(loss)
         positions = p[:, :1].numel() if w is None else w.amax(1).count_nonzero()
@@ -108,8 +108,8 @@ class CalibrationAccumulator(Additive[Calibration]):
             scalars += [row_w.square().sum(), (row_w * row_loss).sum(), row_loss.square().sum()]
         for offset, value in enumerate(scalars, spans["positions"].start):
             state[offset].add_(value)
-        if marks:
-            state[spans["faults"]] += faults.counted(marks, p)
+        if fault_masks:
+            state[spans["faults"]] += faults.counted(fault_masks, p)
         start, end = spans[BIN_SUMS[0]].start, spans[BIN_SUMS[-1]].stop
         bins, cells = state[start:end].view(len(BIN_SUMS), problems, -1), state[end:].view(-1, problems, CELLS)
         by_problem = (None if t is None else t.expand_as(p).movedim(1, 0).reshape(problems, -1) for t in (p, y, w))

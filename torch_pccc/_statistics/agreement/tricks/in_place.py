@@ -18,16 +18,17 @@ from torch_pccc._state.scatter import sums_by_index
 # With fewer classes than this, the CPU is quicker with each class's predictions side by side, and one-hot labels.
 _FEW_CLASSES = 12
 # A smaller block gains too little from float32 to give up any precision for it.
-LEAST_NARROW = 2**16
+LEAST_IN_FLOAT32 = 2**16
 # The bytes of the one copy on an accelerator.
 _DEVICE_BYTES = 2**28
 
 
 def block_limit(batch: Batch, rules: Rules) -> int:
     """Return how many elements to sum at a time."""
-    narrow = may_stay_narrow(batch, rules)
+    narrow = may_sum_in_float32(batch, rules)
     if batch.preds.is_cpu:
-        return blocks.CPU_BLOCK * (2 if narrow else 1) // (1 if _sets_the_label_aside(batch) else 2)
+        limit = 2 * blocks.CPU_BLOCK if narrow else blocks.CPU_BLOCK  # the same bytes either way
+        return limit if _sets_the_label_aside(batch) else limit // 2  # otherwise the labels take as many again
     if not batch.coding.target_is_indices:
         return blocks.DEVICE_BLOCK
     # With very few classes, the values of each position outgrow the copy.
@@ -37,11 +38,11 @@ def block_limit(batch: Batch, rules: Rules) -> int:
 def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[str, Tensor]:
     """Return the sums as matrices, with a row for each row of the block or else a single one."""
     sums_are_small = not (by_row and block.preds.ndim == 2)
-    narrow = may_stay_narrow(block, rules) and block.size >= LEAST_NARROW and sums_are_small
+    narrow = may_sum_in_float32(block, rules) and block.size >= LEAST_IN_FLOAT32 and sums_are_small
     dtype = torch.float32 if narrow else torch.float64
     screened, over = screen(block, rules, dtype), [*([] if by_row else [0]), *range(2, block.preds.ndim)]
     summed = _sums_beside_the_label if _sets_the_label_aside(block) else _sums_of_residuals
-    sums, marks = summed(block, screened, rules, pooled, over, dtype)
+    sums, fault_masks = summed(block, screened, rules, pooled, over, dtype)
 
     kept, w = screened.kept, screened.weight
     if kept is None:
@@ -57,11 +58,11 @@ def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[s
         counts |= {"w": _summed(w, over), "ww": _summed(w * w, over)}
     if not pooled:
         counts |= {name: counts[name].expand_as(sums["rr"]) for name in ("count", "w", "ww")}
-    return {"faults": faults.counted(joined(screened.marks, marks), sums["rr"]), **counts, **sums}
+    return {"faults": faults.counted(joined(screened.fault_masks, fault_masks), sums["rr"]), **counts, **sums}
 
 
-def may_stay_narrow(batch: Batch, rules: Rules) -> bool:
-    """Probabilities are scored to 1e-12, and weights may have any size, so both need float64."""
+def may_sum_in_float32(batch: Batch, rules: Rules) -> bool:
+    """Whether these are unweighted logits of at most 32 bits. Probabilities and weights need float64."""
     return rules.from_logits and batch.preds.is_floating_point() and batch.preds.itemsize <= 4 and batch.weight is None
 
 
@@ -78,11 +79,13 @@ def _sums_of_residuals(
         p = _probabilities(screened.preds, rules, dtype)
         classes = torch.arange(p.shape[1], dtype=dtype, device=p.device).view(-1, *[1] * (p.ndim - 2))
         y = torch.eq(y.to(dtype), classes, out=torch.empty_like(p))
-        marks = improbable_preds(p, rules)
+        fault_masks = improbable_preds(p, rules)
     else:
         given = activated(screened.preds, rules)
         p = given.to(dtype, copy=given is screened.preds)
-        marks = improbable_preds(given if given.dtype == torch.float32 and rules.task != "multiclass" else p, rules)
+        fault_masks = improbable_preds(
+            given if given.dtype == torch.float32 and rules.task != "multiclass" else p, rules
+        )
     r = p.sub_(y)
     weighted_r, weighted_y = (r, y) if w is None else (r * w, y * w)
 
@@ -95,7 +98,7 @@ def _sums_of_residuals(
         sums["yy"] = sums["y"].sum(1, keepdim=True) if pooled and r.shape[1] > 1 else sums["y"]
     else:
         sums["yy"] = by_part(weighted_y, y)
-    return sums, marks
+    return sums, fault_masks
 
 
 def _sums_beside_the_label(
@@ -112,15 +115,15 @@ def _sums_beside_the_label(
         rest = others.scatter_(1, label, 0).sum(1, keepdim=True)
         # The float32 total inside `softmax` loses the tail of a large vocabulary, and this one does not.
         scale = own.add_(rest).reciprocal_()
-        marks, miss = improbable_preds(others, rules, totals=scale), rest.mul_(scale)
+        fault_masks, miss = improbable_preds(others, rules, totals=scale), rest.mul_(scale)
     else:
         narrowest = screened.preds if screened.preds.dtype == torch.float32 else others  # its extremes are quicker
-        marks = improbable_preds(narrowest, rules, totals=others.sum(1, keepdim=True))
+        fault_masks = improbable_preds(narrowest, rules, totals=others.sum(1, keepdim=True))
         scale, miss = None, 1 - own
         others.scatter_(1, label, 0)
 
     by_label = [miss.new_ones(()).expand_as(miss) if w is None else w, miss if w is None else miss * w]
-    factor = scale if w is None else w if scale is None else w * scale
+    factor = _product(w, scale)
     if pooled:
         squares = _squared_lengths(others, scale).addcmul_(miss, miss)
         y, missed = _by_label(label, by_label, block.coding.classes, over)
@@ -128,15 +131,24 @@ def _sums_beside_the_label(
         ry, yy = -missed.sum(1, keepdim=True), y.sum(1, keepdim=True)
     else:
         y, missed, squared_misses = _by_label(label, [*by_label, by_label[1] * miss], block.coding.classes, over)
-        squared_factor = factor if scale is None or factor is None else factor * scale
+        squared_factor = _product(factor, scale)
         rr, ry, yy = squared_misses + _by_class(others.square(), squared_factor, over), -missed, y
-    return {"rr": rr, "ry": ry, "yy": yy, "r": _by_class(others, factor, over) - missed, "y": y}, marks
+    return {"rr": rr, "ry": ry, "yy": yy, "r": _by_class(others, factor, over) - missed, "y": y}, fault_masks
+
+
+def _product(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """Multiply two factors, where None stands for 1."""
+    if a is None or b is None:
+        return b if a is None else a
+    return a * b
 
 
 def _probabilities(preds: Tensor, rules: Rules, dtype: torch.dtype) -> Tensor:
     """Return a new tensor of probabilities. Logits narrower than float64 are activated in float32."""
     # PyTorch would copy the classes out of the last place in memory, so the axes are named in memory's order.
-    axis = 1 if preds.stride(1) != 1 else 0 if preds.is_cpu and preds.shape[1] < _FEW_CLASSES else preds.ndim - 1
+    axis = 1 if preds.stride(1) != 1 else preds.ndim - 1
+    if preds.stride(1) == 1 and preds.is_cpu and preds.shape[1] < _FEW_CLASSES:
+        axis = 0  # here that copy is wanted, since so few classes would not fill a vector
     ordered = preds if axis == 1 else preds.movedim(1, axis)
     if rules.from_logits:
         activation = torch.float32 if preds.is_floating_point() and preds.itemsize <= 4 else torch.float64

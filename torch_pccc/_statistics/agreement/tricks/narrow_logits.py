@@ -14,7 +14,7 @@ from torch_pccc._input.batch import Batch
 from torch_pccc._input.blocks import blocks
 from torch_pccc._input.rules import Rules
 from torch_pccc._state.scatter import sums_by_index
-from torch_pccc._statistics.agreement.tricks.in_place import LEAST_NARROW, may_stay_narrow
+from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32, may_sum_in_float32
 
 # Either limit keeps the largest temporary at 256 MiB.
 _ELEMENTS, _POSITIONS = 2**26, 2**24
@@ -23,7 +23,7 @@ _ELEMENTS, _POSITIONS = 2**26, 2**24
 def fits(batch: Batch, rules: Rules) -> bool:
     """Whether a batch is large narrow logits with integer class indices, on an accelerator."""
     has_indices = batch.coding.target_is_indices and not batch.target.is_floating_point()
-    is_narrow = may_stay_narrow(batch, rules) and batch.preds.itemsize > 1 and batch.size >= LEAST_NARROW
+    is_narrow = may_sum_in_float32(batch, rules) and batch.preds.itemsize > 1 and batch.size >= LEAST_IN_FLOAT32
     return not batch.preds.is_cpu and has_indices and is_narrow
 
 
@@ -35,46 +35,49 @@ def block_limit(batch: Batch) -> int:
 def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
     """With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label)."""
     classes, given = block.coding.classes, block.target.long()
-    label, marks, blanks = given.clamp(0, classes - 1), {}, None
-    marks["target"] = label != given
+    label, blanks = given.clamp(0, classes - 1), None
+    is_wrong = label != given
     if rules.ignored_code is not None:
         is_ignored = given == rules.ignored_code
-        marks["target"] = marks["target"] > is_ignored
+        is_wrong = _and_not(is_wrong, is_ignored)
         blanks = torch.zeros_like(label, dtype=torch.float32).masked_fill_(is_ignored, math.nan)
 
-    # The blanks travel in the place of weights, so that they are cut into the same pieces.
-    pieces = [_read(piece) for piece in blocks(block._replace(target=label, weight=blanks), _ELEMENTS)]
-    own, mean, variance, by_class = (
-        parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*pieces, strict=True)
-    )
+    # The blanks travel in the place of weights, so that they are cut into the same chunks.
+    chunks = [_read(chunk) for chunk in blocks(block._replace(target=label, weight=blanks), _ELEMENTS)]
+    own, mean, variance, by_class = chunks[0] if len(chunks) == 1 else map(torch.cat, zip(*chunks, strict=True))
     # The float32 total inside `softmax` loses the tail of a large vocabulary, and this one does not.
     total = own.add_(mean, alpha=classes)
-    squares = variance.addcmul_(mean, mean, value=classes + 1).div_(total).div_(total)  # |r|² over the classes
-    miss = mean.div_(total)  # and this is over the classes too
+    # These are |r|² and the miss, each divided by the number of classes. Their sums are multiplied back.
+    squares_per_class = variance.addcmul_(mean, mean, value=classes + 1).div_(total).div_(total)
+    miss_per_class = mean.div_(total)
 
-    marks["nan"], count = total.isnan(), total.new_full((), len(total), dtype=torch.float64)
+    is_nan, count = total.isnan(), total.new_full((), len(total), dtype=torch.float64)
     if blanks is not None:
-        marks["nan"], count = marks["nan"] > is_ignored.reshape(-1), count.sub_(is_ignored.sum())
+        is_nan, count = _and_not(is_nan, is_ignored.reshape(-1)), count.sub_(is_ignored.sum())
         label = label.masked_fill_(is_ignored, classes)  # an index of their own, which is then dropped
-    by_label = miss.new_ones(2, len(miss), dtype=torch.float64)
-    by_label[1] = miss
+    by_label = total.new_ones(2, len(total), dtype=torch.float64)
+    by_label[1] = miss_per_class
     y, missed = sums_by_index(label.reshape(-1), by_label, classes + 1)[:, :classes]
     missed = missed * classes
     return dict.fromkeys(("positions", "count", "w", "ww", "yy"), count) | {
-        "faults": faults.counted(marks, total),
-        "rr": squares.nansum().double() * classes,
+        "faults": faults.counted({"target": is_wrong, "nan": is_nan}, total),
+        "rr": squares_per_class.nansum().double() * classes,
         "ry": -missed.sum(),
         "r": by_class.sum(0, dtype=torch.float64) - missed,
         "y": y,
     }
 
 
-def _read(piece: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _and_not(a: Tensor, b: Tensor) -> Tensor:
+    return a > b  # one launch, where `a & ~b` takes two
+
+
+def _read(chunk: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return each position's p(label), the mean and variance of its entries without that, and each class's sum.
 
     Adding a blank makes an ignored position NaN whatever it holds, in the same pass that widens the logits.
     """
-    _, logits, label, blanks, _ = piece
+    _, logits, label, blanks, _ = chunk
     axis = logits.ndim - 1 if logits.stride(1) == 1 else 1  # PyTorch would copy the classes out of the last place
     logits, label = logits.movedim(1, axis), label.movedim(1, axis)
     others = (logits.float() if blanks is None else logits + blanks.movedim(1, axis)).softmax(axis)

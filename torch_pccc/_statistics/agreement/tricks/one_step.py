@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
 from torch_pccc._input.rules import Rules
-from torch_pccc._statistics.agreement.estimate import pccc_of
+from torch_pccc._statistics.agreement.estimate import denominator
 from torch_pccc._statistics.agreement.options import Options
 
 # On the CPU, the passes over a larger batch cost more than the operations that they save.
@@ -38,17 +38,17 @@ def scores(batch: Batch, rules: Rules, options: Options) -> dict[str, Tensor]:
         y = torch.eq(target.long(), torch.arange(p.shape[1], device=p.device), out=torch.empty_like(p))
     else:
         y = target.double()
-    r = p - y
+    r, label_mean = p - y, y.mean(0)
 
-    # A row of r sums to 0 only if its predictions sum to 1 and its label is one of the classes.
-    is_wrong = torch.linalg.vector_norm(r.sum(1), math.inf) > SUM_SLACK if multiclass else _leaves_the_range(y)
+    is_wrong = label_mean.sum() < 1 - 0.5 / rows if multiclass else _leaves_the_range(y)  # a wrong index sets no class
     if not rules.from_logits:
         is_wrong |= _leaves_the_range(p)
+    if multiclass and not rules.from_logits:
+        is_wrong |= torch.linalg.vector_norm(r.sum(1), math.inf) > SUM_SLACK
     brier = _inner(r, r).div_(rows).masked_fill_(is_wrong, math.nan)
     # Shifting the predictions by one of them makes the covariance of a constant forecast exactly 0.
-    removed = _inner(p - p[:1], y - y.mean(0)).mul_(2 / (rows - (options.estimator == "u")))
-    pccc, defined = pccc_of(brier, removed)
-    return {"pccc": pccc.div_(defined), "brier": brier}  # 0 / 0 where it is not defined
+    removed = _inner(p - p[:1], y - label_mean).mul_(2 / (rows - 1 if options.estimator == "u" else rows))
+    return {"pccc": removed.div(denominator(brier, removed)).clamp_(min=-1), "brier": brier}
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from torch_pccc._input.tracing import is_real_memory
 from torch_pccc._input.values import as_real
 from torch_pccc._state.fields import Fields, Sums
 from torch_pccc._state.threads import threads_for
-from torch_pccc._statistics.agreement.tricks.in_place import LEAST_NARROW
+from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
 
 # Each row also takes several numbers of its own, so a block of short rows must have fewer elements.
 _MOST_ROWS = 2**16
@@ -130,7 +130,7 @@ def _probabilities(x: Tensor, from_logits: bool) -> Tensor:
         p = x.T.softmax(0).T
     else:
         p = torch.softmax(x, 1, out=_scratch(x.shape, np.float32 if x.itemsize == 4 else np.float64))
-    return p if x.numel() >= LEAST_NARROW else p.double()
+    return p if x.numel() >= LEAST_IN_FLOAT32 else p.double()
 
 
 def _by_class(p: Tensor) -> Any:
