@@ -10,6 +10,7 @@ from torch_pccc._metric import early_trainers as _early_trainers
 from torch_pccc._report.record import Report
 from torch_pccc._statistics.agreement.record import Agreement
 from torch_pccc._statistics.calibration.record import Calibration
+from torch_pccc._statistics.confusion.record import Confusion
 from torch_pccc._statistics.ranking.record import Ranking
 from torch_pccc.metrics import PCCC, BrierScore, CalibrationError, Concordance
 
@@ -21,6 +22,7 @@ __all__ = [
     "CalibrationError",
     "Comparison",
     "Concordance",
+    "Confusion",
     "Difference",
     "Ranking",
     "Report",

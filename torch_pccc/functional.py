@@ -26,12 +26,24 @@ from torch_pccc._statistics.calibration import options as _calibration
 from torch_pccc._statistics.calibration.one_call import calibration_of
 from torch_pccc._statistics.calibration.options import CalibrationAverage
 from torch_pccc._statistics.calibration.record import Calibration
+from torch_pccc._statistics.confusion.one_call import confusion_of
+from torch_pccc._statistics.confusion.record import Confusion
 from torch_pccc._statistics.ranking import options as _ranking
 from torch_pccc._statistics.ranking.one_call import auc_difference, has_hard_labels, ranking_of
 from torch_pccc._statistics.ranking.options import RankingAverage
 from torch_pccc._statistics.ranking.record import Ranking
 
-__all__ = ["agreement", "brier_score", "calibration", "compare", "compare_auc", "pccc", "ranking", "report"]
+__all__ = [
+    "agreement",
+    "brier_score",
+    "calibration",
+    "compare",
+    "compare_auc",
+    "confusion",
+    "pccc",
+    "ranking",
+    "report",
+]
 
 
 def _agreement_state(
@@ -173,6 +185,38 @@ def calibration(
 
 @uncompiled
 @on_ordinary_tensors
+def confusion(
+    preds: Data,
+    target: Data,
+    task: Task,
+    *,
+    threshold: float | None = None,
+    sample_weight: Data | None = None,
+    cluster: Any = None,
+    from_logits: bool = False,
+    ignore_index: int | None = None,
+    class_dim: int | None = None,
+    labels: Any = None,
+    num_classes: int | None = None,
+    confidence: float | None = None,
+) -> Confusion:
+    """Return the confusion matrix with sensitivity, specificity, precision and the other rates of a decision.
+
+    A binary or multilabel event is flagged from a probability of `threshold` up, which is 0.5 by default. The
+    multiclass decision is the first likeliest class. The other arguments are those of `agreement`.
+
+    Example:
+        >>> found = confusion([0.9, 0.2, 0.7, 0.4, 0.6, 0.1], [1, 0, 0, 1, 1, 0], "binary", threshold=0.3)
+        >>> found.matrix.tolist(), found.precision
+        ([[2, 1], [0, 3]], tensor(0.7500, dtype=torch.float64))
+    """
+    rules = checked_rules(task, num_classes, from_logits, ignore_index, class_dim, labels)
+    batch, rules = read_input(rules, preds, target, sample_weight, cluster)
+    return confusion_of(batch.detached(), rules, threshold, confidence)
+
+
+@uncompiled
+@on_ordinary_tensors
 def compare(
     preds_a: Data,
     preds_b: Data,
@@ -268,6 +312,7 @@ def report(
     class_dim: int | None = None,
     labels: Any = None,
     num_classes: int | None = None,
+    estimator: Estimator = "u",
     weights: Any = None,
     n_bins: int = 15,
 ) -> Report:
@@ -288,4 +333,4 @@ def report(
     """
     rules = checked_rules(task, num_classes, from_logits, ignore_index, class_dim, labels)
     models = preds if isinstance(preds, Mapping) else {"model": preds}
-    return judge_models(rules, models, target, sample_weight, cluster, by, weights, n_bins, confidence)
+    return judge_models(rules, models, target, sample_weight, cluster, by, estimator, weights, n_bins, confidence)

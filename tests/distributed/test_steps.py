@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler
 
 import oracle
@@ -307,11 +308,27 @@ def test_a_reordering_that_the_labels_hide_is_never_silently_wrong(world, reorde
 
 
 def with_dropout(rank):
-    rows, metric = [(0.5, index % 3 == 0) for index in range(199)], make("binary")
-    for p, y in without_padding(DataLoader(rows, 10, sampler=DistributedSampler(rows))):
+    rows, metric = [(0.5, index % 100 == 7 or index % 100 == 50) for index in range(1001)], make("binary")
+    for p, y in without_padding(DataLoader(rows, 32, sampler=DistributedSampler(rows))):
         metric.update(p * torch.rand(len(p)), y.float())
     return metric.summary().count
 
 
-def test_predictions_may_be_random_where_the_labels_show_their_order():
-    assert on_ranks(2, with_dropout) == [199, 199]
+def test_predictions_may_be_random_where_a_few_events_show_the_order():
+    assert on_ranks(2, with_dropout) == [1001, 1001]
+
+
+def padded_with_weights(rank):
+    def collate(samples):
+        masks = [torch.ones_like(sample) for sample in samples]
+        return pad_sequence(samples, True, 0.5), pad_sequence(masks, True).long() * 0, pad_sequence(masks, True)
+
+    samples, metric = [torch.linspace(0.1, 0.4, 3 + index) for index in range(7)], make("binary")
+    sampler = DistributedSampler(samples, shuffle=False)
+    for p, y, w in without_padding(DataLoader(samples, 2, sampler=sampler, collate_fn=collate)):
+        metric.update(p, y.float(), w)
+    return metric.summary().count
+
+
+def test_a_repeat_is_confirmed_whatever_length_it_was_padded_to():
+    assert on_ranks(2, padded_with_weights) == [sum(range(3, 10))] * 2

@@ -197,6 +197,28 @@ def test_a_broken_numba_leaves_the_work_to_the_definition(setup, environment):
     assert run("-c", SCORING.format(setup=setup, work=0), env=os.environ | environment) == "0.0625 1.0 True True\n"
 
 
+EVERY_FAMILY = """
+import torch, torch_pccc
+from torch_pccc._kernels import dispatch
+dispatch.WORK_BEFORE_COMPILING = 0
+p, y = torch.tensor([0.75, 0.25] * 500), torch.tensor([1, 0] * 500)
+for metric in (torch_pccc.BrierScore("binary"), torch_pccc.CalibrationError("binary"), torch_pccc.Concordance()):
+    for _ in range(3):
+        metric.update(p, y)
+    print(metric.compute().item(), metric.summary().count, end=" ")
+classes = torch_pccc.functional.ranking(torch.eye(40).repeat(9, 1), torch.arange(360) % 40, "multiclass")
+print(round(classes.auc.item(), 9))
+print(any(family.broken for family in dispatch.FAMILIES.values()))
+"""
+
+
+@pytest.mark.program
+def test_no_kernel_reads_memory_that_it_has_freed():
+    pytest.importorskip("numba", exc_type=ImportError)
+    overwriting = os.environ | {"PYTHONMALLOC": "debug"}
+    assert run("-c", EVERY_FAMILY, env=overwriting) == "0.0625 3000 0.25 3000 1.0 3000 1.0\nFalse\n"
+
+
 @pytest.mark.program
 def test_a_small_job_does_not_even_import_the_compiler():
     assert run("-c", SCORING.format(setup="", work="dispatch.WORK_BEFORE_COMPILING")) == "0.0625 1.0 False False\n"

@@ -74,7 +74,7 @@ def test_soft_labels_no_limits_and_tiny_groups():
     assert found.to_frame().low.isna().all()
     found.plot()[0].canvas.draw()
     assert json.loads(json.dumps(found.to_dict()))["group"][0] == "all"
-    assert "0 (n = 1)" in repr(report(*A, "binary", by=[0, 1, 1, 1, 1, 1]))
+    assert "0 (n = 1; 1 event)" in repr(report(*A, "binary", by=[0, 1, 1, 1, 1, 1]))
 
 
 @pytest.mark.parametrize(("models", "blocks"), [(1, 1), (2, 1), (3, 2)])
@@ -148,3 +148,32 @@ def test_names_stay_plain_text(task):
         axes["pccc"].lines[1].get_xdata(),
         found.to_frame().query("statistic == 'pccc'").set_index("model").value[NAMES[1]],
     )
+
+
+def test_the_table_says_what_it_rests_on_and_what_could_be_misread():
+    p, y = draw("binary", 60)
+    text = repr(report(p, y, "binary", cluster=np.arange(60) // 3, sample_weight=p))
+    assert f"all (n = 60; {y.sum()} events; 20 clusters)" in text
+    assert "Rows are weighted." in text
+
+    p, y = draw("multiclass", 60)
+    ordered = report(p.argmax(1), y, "multiclass", num_classes=4, weights="quadratic", estimator="v")
+    assert "quadratic costs" in repr(ordered)
+    assert "macro averages" in ordered._repr_html_()
+    close(ordered.findings[0].value, metrics.cohen_kappa_score(y, p.argmax(1), weights="quadratic"))
+
+
+def test_a_frame_of_models_is_told_how_to_pass_them():
+    models, y = two_models("binary")
+    with pytest.raises(ValueError, match=r"dict\(frame\)"):
+        report(np.stack(list(models.values()), 1), y, "binary")
+
+
+def test_tables_name_the_classes_by_their_labels():
+    from torch_pccc import functional
+
+    (p, y), names = draw("multiclass", 60, 3), np.array(["none", "mild", "severe"])
+    for form in (functional.agreement, functional.calibration, functional.ranking):
+        record = form(p, names[y], "multiclass", labels=names, average=None)
+        assert "\nsevere " in repr(record)
+    close(record.for_class("severe").auc, metrics.roc_auc_score(y == 2, p[:, 2]))

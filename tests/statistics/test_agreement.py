@@ -265,3 +265,10 @@ def test_gradients_survive_a_constant_start_and_ignored_nan():
     pccc(x, [1, 0, -100, 1], "binary", from_logits=True, ignore_index=-100).backward()
     assert x.grad.isfinite().all()
     assert x.grad[2] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN prediction")
+def test_a_nan_prediction_spoils_only_its_own_gradient():
+    logits = torch.tensor([0, 1, torch.nan, 2], requires_grad=True)
+    pccc(logits, [0, 1, 0, 1], "binary", from_logits=True).backward()
+    assert logits.grad.isnan().tolist() == [False, False, True, False]

@@ -282,3 +282,29 @@ def test_the_band_is_wilsons_and_copies_of_a_pixel_do_not_narrow_it():
     images = [tensor[:, None].expand(400, 9) for tensor in (p, y)]
     close(calibration(*images, "binary", n_bins=5, confidence=0.9).curve()["high"], curve.high, 2e-3)
     assert np.isnan(stream(CalibrationError("binary"), *images).summary().curve()["high"]).all()
+
+
+def test_groups_of_equal_size_are_scikit_learns_quantile_bins():
+    from sklearn.calibration import calibration_curve
+
+    p, y = draw("binary", 500)
+    record = calibration(p**4, y, "binary")
+    curve, (observed, predicted) = record.curve(groups=10), calibration_curve(y, p**4, n_bins=10, strategy="quantile")
+    close([curve["observed"], curve["prediction"], curve["count"]], [observed, predicted, np.full(10, 50)])
+    limits = scipy.stats.binomtest(round(50 * observed[3]), 50).proportion_ci(0.95, "wilson")
+    close([curve["low"][3], curve["high"][3]], list(limits))
+    assert record.plot_reliability(groups=10)[1].get_xscale() == "log"
+    assert calibration([0.3] * 4, [0, 1, 0, 0], "binary").curve(groups=3)["observed"].tolist() == [0.25]
+
+
+def test_the_slope_of_a_few_events_is_not_taken_for_well_known():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        p = 1 / (1 + np.exp(6 - 1.5 * rng.standard_normal(500)))
+        y = rng.random(500) < p
+        record = calibration(p, y, "binary", confidence=0.95)
+        assert y.sum() > 1 or record.slope_low.isnan()
+        if record.slope_low.isfinite():
+            covered.append(record.slope_low < 1 < record.slope_high)
+    assert len(covered) > 200
+    assert np.mean(covered) > 0.9

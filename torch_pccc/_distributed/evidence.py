@@ -1,5 +1,6 @@
 """What the steps on one loader have shown, and whether its last batch must therefore come without the repeats."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,14 +15,15 @@ from torch_pccc._distributed.labels_in_batch import GivenLabels, tensors_in
 from torch_pccc._distributed.last_batch import Collation, LastBatch
 from torch_pccc._distributed.samplers import Layout
 
-_MOST_LOOKS = 32
-# Labels that changed this often from one sample to the next cannot have stayed in order by chance.
-_TELLING_CHANGES = 16
+_MOST_LOOKS = 40
+# Labels that could have stood in this many orders cannot have stayed in theirs by chance.
+_TELLING_ORDERS = 2**12
 
 
 class _Look(NamedTuple):
     """How the labels of one update compare with those of the batch."""
 
+    samples: int
     flat: bool  # there are more rows than samples
     in_order: bool
     reordered: bool
@@ -41,14 +43,14 @@ class Habit:
     derives_labels: bool = False  # they are no tensor of the batch, so any likeness to one is chance
     is_gathered: bool = False  # it is given the batches of all ranks
     lags: bool = False  # it is given an earlier batch
-    _changes: int = 0
-    _looks: list[tuple[bool, Tensor]] = field(default_factory=list)
+    _orders: int = 1  # at least this many would have looked different from that of the labels so far
+    _looks: list[tuple[int, bool, Tensor]] = field(default_factory=list)
     _derived: DerivedLabels = field(default_factory=DerivedLabels)
 
     @property
     def is_known_to_keep_order(self) -> bool:
         """Whether its labels varied enough that a reordering would have shown."""
-        return self._changes >= _TELLING_CHANGES and not self.misplaces
+        return self._orders >= _TELLING_ORDERS and not self.misplaces
 
     def look(self, labels: GivenLabels, earlier: GivenLabels, layout: Layout) -> None:
         """Compare an update's labels with the batch. The answers wait on the device for `conclude`."""
@@ -57,7 +59,7 @@ class Habit:
         among_others = labels.hold_the_batch_at(layout.rank, layout.ranks), labels.repeat_the_batch(layout.ranks)
         orders = labels.in_order(), labels.reordered(), earlier.in_order()
         answers = torch.stack([*orders, *among_others, labels.changes()])
-        self._looks.append((len(labels.target) > labels.samples, answers))
+        self._looks.append((labels.samples, len(labels.target) > labels.samples, answers))
         self._derived.note(labels)
 
     def conclude(self) -> None:
@@ -65,9 +67,11 @@ class Habit:
         looks, derived, self._looks, self._derived = self._looks, self._derived, [], DerivedLabels()
         if not looks:
             return
-        answers = torch.stack([answer.to(looks[0][1].device) for _, answer in looks]).tolist()
-        seen = [_Look(flat, *answer) for (flat, _), answer in zip(looks, answers, strict=True)]
-        self._changes += sum(look.changes for look in seen)
+        answers = torch.stack([answer.to(looks[0][-1].device) for *_, answer in looks]).tolist()
+        seen = [_Look(samples, flat, *answer) for (samples, flat, _), answer in zip(looks, answers, strict=True)]
+        # A sample whose labels differ from its neighbours' makes at most two changes.
+        orders = math.prod(math.comb(look.samples, min(12, -(-look.changes // 2))) for look in seen)
+        self._orders = min(_TELLING_ORDERS, self._orders * orders)
         strays = [look for look in seen if not look.in_order]
         # A few labels can match by chance, so every look must agree.
         self.is_gathered |= all(look.held for look in strays) and any(not look.stacked for look in strays)

@@ -64,12 +64,14 @@ def checksums_disagree(balances: Balance) -> bool:
 
 
 def _checksum(batch: Batch, start: int, end: int, metric: MetricInfo) -> tuple[Tensor, Tensor]:
-    """Return the checksum of some rows, and how far it may be off. Ignored tokens are left out."""
-    _, preds, target, _, _ = batch.detached().narrow(0, start, end - start)
+    """Return the checksum of some rows, and how far it may be off. Tokens that do not count are left out."""
+    _, preds, target, weight, _ = batch.detached().narrow(0, start, end - start)
     noise = _HALF_PRECISION_NOISE if preds.is_floating_point() and preds.itemsize <= 2 else _SINGLE_PRECISION_NOISE
     preds, target = preds.float().nan_to_num(0, 0, 0), target.double().nan_to_num(0, 0, 0)
     if (ignored := metric.rules.ignored_code) is not None:
         preds, target = preds * (target != ignored), target * (target != ignored)
+    if weight is not None:
+        preds, target = preds * (weight != 0), target * (weight != 0)
     axes = [0, *range(2, preds.ndim)]
     by_class = torch.linspace(1, 2, preds.shape[1], dtype=torch.float64, device=preds.device)
     total, size = ((values.sum(axes) * by_class).sum() for values in (preds, preds.abs()))

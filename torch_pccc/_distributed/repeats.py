@@ -18,7 +18,7 @@ from torch_pccc._distributed.labels_in_batch import GivenLabels
 from torch_pccc._distributed.loop import Loop, MetricInfo
 from torch_pccc._input.batch import Batch
 
-_FIRST_LOOKS, _SPACED_LOOKS = 4, 12
+_FIRST_LOOKS, _SPACED_LOOKS = 4, 36
 
 
 class Kept(NamedTuple):
@@ -56,8 +56,8 @@ def try_skip_observation(loop: Loop, metric: MetricInfo, rows: int) -> bool:
 
 
 def _is_watched(loop: Loop) -> bool:
-    """Whether to inspect this batch. The first few are, and a dozen more, since data may be sorted by label."""
-    spacing = max(1, (loop.evidence.layout.batches or 0) // _SPACED_LOOKS)
+    """Whether to inspect this batch. The first few are, and others all along, since data may be sorted by label."""
+    spacing = -(-(loop.evidence.layout.batches or 1) // _SPACED_LOOKS)
     return loop.index < _FIRST_LOOKS or loop.index % spacing == 0
 
 

@@ -86,6 +86,15 @@ class Comparison(Convertible):
         return _tabulated({name: value for name, value in vars(self).items() if value is not None})
 
 
+class Differences(dict[str, Difference]):
+    """Named differences, which print as a table."""
+
+    def __repr__(self) -> str:
+        single = {name: one for name, one in self.items() if not one.difference.ndim}
+        by_class = {name: one for name, one in self.items() if name not in single}
+        return "\n\n".join(_tabulated(group) for group in (by_class, single) if group)
+
+
 def _tabulated(found: dict[str, Difference]) -> str:
     first = next(iter(found.values()))
     if first.difference.ndim:

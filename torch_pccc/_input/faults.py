@@ -18,6 +18,7 @@ from torch_pccc._input.shapes import AMBIGUOUS_AXIS
 LOWEST, HIGHEST = -1e-3, 1 + 1e-3
 SUM_SLACK = 0.05
 
+_SEVERAL_MODELS = "If the columns are models, score each on its own, or pass `dict(frame)` to `functional.report`."
 _WRONG_VALUES = ("preds", "target", "sample_weight")
 _WRONG_USE = {
     "padding": (
@@ -102,7 +103,8 @@ def check_weight_scale(squared_weight: float) -> None:
 
 def _preds_rule(rules: Rules, ranked: bool) -> str:
     if rules.any_scores:
-        return "Integer scores must be below 2**63, and two columns must sum to 1 unless they are `from_logits`."
+        rule = "Scores may have any scale, but two columns must sum to 1 unless they are `from_logits`"
+        return f"{rule}, and integers must be below 2**63. {_SEVERAL_MODELS}"
     if ranked and rules.task != "multiclass":
         return "With `bin_width`, scores must be probabilities in [0, 1]. Pass `from_logits=True`, or drop `bin_width`."
     ending = {
@@ -112,7 +114,7 @@ def _preds_rule(rules: Rules, ranked: bool) -> str:
     }[rules.task]
     return (
         f"Predictions must be probabilities in [0, 1] (within {HIGHEST - 1:.3f}){ending}. "
-        "For logits, pass `from_logits=True`."
+        f"For logits, pass `from_logits=True`.{f' {_SEVERAL_MODELS}' if rules.task == 'binary' else ''}"
     )
 
 

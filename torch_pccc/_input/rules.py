@@ -28,6 +28,16 @@ class Rules(NamedTuple):
         return self.ignore_index if self.labels is None or self.ignore_index is None else IGNORED
 
     @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The user's labels as text, for tables and charts."""
+        return None if self.labels is None else tuple(map(str, self.labels.values))
+
+    @property
+    def row_names(self) -> tuple[str, ...] | None:
+        """The names of the entries of a result for each class. Those of multilabel input have none."""
+        return self.class_names if self.task == "multiclass" else None
+
+    @property
     def name_parts(self) -> dict[str, object]:
         """The options that change what a state means, for its name."""
         return {"logits": self.from_logits, "ignore": self.ignore_index, "labels": self.labels and self.labels.digest}

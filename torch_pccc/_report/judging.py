@@ -35,8 +35,10 @@ class _Judged(NamedTuple):
 
 
 class _Judge:
-    def __init__(self, rules: Rules, weights: Any, n_bins: int, level: float | None, can_rank: bool) -> None:
-        statistic = AgreementStatistic(rules, agreement.checked_options(rules, "micro", "u", weights))
+    def __init__(
+        self, rules: Rules, options: agreement.Options, n_bins: int, level: float | None, can_rank: bool
+    ) -> None:
+        statistic = AgreementStatistic(rules, options)
         self._level, self._agreement = level, StatisticAccumulator(statistic, level)
         self._calibration = calibration.checked_options(rules, n_bins, "top", level)
         self._ranking = ranking.checked_options(rules, "macro", None, level) if can_rank else None
@@ -73,6 +75,7 @@ def judge_models(
     sample_weight: Data | None,
     cluster: Any,
     by: Any,
+    estimator: agreement.Estimator,
     weights: Any,
     n_bins: int,
     confidence: float | None,
@@ -87,11 +90,13 @@ def judge_models(
     check_alignment(**arguments, target=target, sample_weight=sample_weight, cluster=cluster, by=by)
     batches, rules = read_models(rules, arguments, target, sample_weight, cluster)
     level = checked_confidence(confidence)
-    judge = _Judge(rules, weights, n_bins, level, has_hard_labels(batches[0], rules))
+    options = agreement.checked_options(rules, "micro", estimator, weights)
+    judge = _Judge(rules, options, n_bins, level, has_hard_labels(batches[0], rules))
 
-    findings, records = [], {}
+    findings, records, sizes = [], {}, {}
     for group, rows in _groups(by, batches[0]):
         judged = [judge.judged(_selected(batch, rows), name) for batch, name in zip(batches, arguments, strict=True)]
+        sizes[group] = _sizes(judged[0], rules)
         for name, model in zip(names, judged, strict=True):
             records[name, group] = model.records
             for key, record in model.values.items():
@@ -101,7 +106,34 @@ def judge_models(
             for key, value, test in judge.differences(model, judged[0]):
                 low, high = (math.nan, math.nan) if test is None else (float(test.low), float(test.high))
                 findings.append(Finding(f"{name} − {names[0]}", group, key, value, low, high))
-    return Report(tuple(findings), records, level)
+    return Report(tuple(findings), records, level, sizes, _remarks(batches[0], rules, options))
+
+
+def _sizes(model: _Judged, rules: Rules) -> tuple[str, ...]:
+    """Return what the limits of a group rest on, besides its rows."""
+    batch, sizes = model.batch, []
+    if rules.task == "binary" and model.records.ranking is not None:
+        counts = batch.target == 1 if batch.weight is None else (batch.target == 1) & (batch.weight > 0)
+        sizes.append(_counted(int(counts.sum()), "event"))
+    if batch.cluster is not None and batch.rows:
+        sizes.append(_counted(int(batch.cluster.max()) + 1, "cluster"))
+    return tuple(sizes)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _remarks(batch: Batch, rules: Rules, options: agreement.Options) -> tuple[str, ...]:
+    """Return what a reader of the table alone would otherwise misread."""
+    remarks = ["Rows are weighted."] if batch.weight is not None else []
+    if options.costs is not None:
+        costs = options.costs.argument if isinstance(options.costs.argument, str) else "given"
+        remarks.append(f"pccc and brier use the {costs} costs of ordered classes.")
+    if rules.task != "binary":
+        judged = "the likeliest class" if rules.task == "multiclass" else "all labels pooled"
+        remarks.append(f"auc and average_precision are macro averages; ece and slope are of {judged}.")
+    return tuple(remarks)
 
 
 def _number(value: Any) -> float:

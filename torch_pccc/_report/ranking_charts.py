@@ -113,19 +113,3 @@ def ks(above: Vector, column: int, caption: str, name: str | None, ax: Any, styl
     ax.plot([place, place], above[:, column] / above[:, -1], "o:", color=color, ms=4, label=named(name, caption))
     reference(ax, [0, 1], [0, 1])
     return _finished(ax, "lower right", "xy")
-
-
-def confusion(counts: Vector, threshold: float, ax: Any, style: Style) -> Chart:
-    """Draw the 2×2 table, shaded by the share of each observed class."""
-    recall, precision = counts[1, 1] / counts[1].sum(), counts[1, 1] / counts[:, 1].sum()
-    title = f"Confusion at score ≥ {threshold:.6g}\nrecall {recall:.1%}, precision {precision:.1%}"
-    ax = titled(ax, title, "Predicted", "Observed")
-    shares = counts / counts.sum(1, keepdims=True)
-    image = ax.imshow(shares, **{"cmap": "Blues", "vmin": 0, "vmax": 1} | style)
-    for (row, column), share in np.ndenumerate(shares):
-        count = f"{counts[row, column]:,{'.2f' if counts.dtype.kind == 'f' else 'd'}}"
-        color = "white" if np.mean(image.to_rgba(share)[:3]) < 0.55 else "black"
-        ax.text(column, row, f"{count}\n{share:.1%} of row", ha="center", va="center", color=color)
-    ax.set_xticks([0, 1], ["Non-event", "Event"])
-    ax.set_yticks([0, 1], ["Non-event", "Event"], rotation=90, va="center")
-    return ax.figure, ax

@@ -64,6 +64,8 @@ class Report:
     findings: tuple[Finding, ...]
     records: dict[tuple[str, str], Records]
     confidence: float | None
+    _sizes: dict[str, tuple[str, ...]] | None = None  # of each group, in words
+    _remarks: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, list[Any]]:
         """Return the columns of `to_frame()` as lists."""
@@ -113,7 +115,8 @@ class Report:
 
     @property
     def _note(self) -> str:
-        return "" if self.confidence is None else f"In brackets: {100 * self.confidence:g}% confidence limits."
+        limits = () if self.confidence is None else (f"In brackets: {100 * self.confidence:g}% confidence limits.",)
+        return "\n".join((*limits, *self._remarks))
 
     def _tables(self) -> Iterator[tuple[str, list[str], tuple[_Columns, _Columns]]]:
         """Yield each group's title, its statistics, and the columns of its models and of their differences."""
@@ -126,7 +129,8 @@ class Report:
             )
         for group, parts in groups.items():
             count = self.records[next(iter(parts[0])), group].agreement.count
-            yield f"{group} (n = {count:,})", statistics, parts
+            sizes = "; ".join((f"n = {count:,}", *(self._sizes or {}).get(group, ())))
+            yield f"{group} ({sizes})", statistics, parts
 
 
 def _aligned(cells: list[tuple[str, str]]) -> list[str]:

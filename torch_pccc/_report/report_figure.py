@@ -9,6 +9,7 @@ from torch_pccc._report.axes import REFERENCE, Chart, Style, draw, pyplot, with_
 _TITLES = {"pccc": "P-CCC", "brier": "Brier", "log_loss": "Log loss", "auc": "AUC", "ece": "ECE", "slope": "Slope"}
 _MARKERS = "os^Dv<>p"
 _MOST_GROUPS = 40
+_RARE = 0.03
 
 
 def figure(overall: dict[str, Any], findings: list[Any], level: float | None, style: Style) -> Chart:
@@ -35,11 +36,14 @@ def figure(overall: dict[str, Any], findings: list[Any], level: float | None, st
     axes = dict(zip(curves, above.subplots(1, len(curves), squeeze=False)[0], strict=True))
     axes |= dict(zip(statistics, forests, strict=True))
 
+    # With a rare event nearly all forecasts share the first bin, and the other bins show only noise.
+    first = next(iter(overall.values()))
+    is_rare = has_curves and float(first.agreement.label_mean) < _RARE
     handles = []
     for index, (model, records) in enumerate(overall.items()):
         look = {"color": f"C{index % 10}"} | with_full_names(style)
         marked = {"marker": _MARKERS[index % len(_MARKERS)]} | look
-        records.calibration.plot_reliability(axes["reliability"], **marked)
+        records.calibration.plot_reliability(axes["reliability"], groups=10 if is_rare else None, **marked)
         if has_curves:
             records.ranking.plot_roc(axes["roc"], **look)
             records.ranking.plot_precision_recall(axes["precision_recall"], **look)

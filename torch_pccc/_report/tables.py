@@ -1,6 +1,7 @@
 """Printing records as tables."""
 
-from collections.abc import Iterable, Sequence
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ def cell(value: Any) -> str:
         return value or ""
     if isinstance(value, int):
         return f"{value:,}"
+    if abs(value) >= 1e7:  # such as a sum of weights, whose decimals say nothing
+        return f"{value:,.0f}"
     return f"{value:.2e}" if 0 < abs(value) < 1e-3 else f"{value:,.4f}"
 
 
@@ -35,12 +38,18 @@ def with_limits(record: Any, names: Iterable[str]) -> str:
     return table([type(record).__name__, "value", "se", "low", "high"], rows)
 
 
-def by_class(columns: dict[str, Any]) -> str:
-    """Tabulate vectors with one entry per class. A plain number stands for all classes."""
+def by_class(columns: Mapping[Any, Any], names: Sequence[str] | None = None) -> str:
+    """Tabulate vectors with one entry per class. A plain number stands for all classes.
+
+    Columns that share a heading have a tuple as their key, which starts with it.
+    """
     classes = len(next(iter(columns.values())))
     shown = min(classes, MOST_ROWS)
-    rows = ([k, *(c if isinstance(c, int) else c[k] for c in columns.values())] for k in range(shown))
-    return table(["class", *columns], rows) + (f"\n... {classes - shown:,} more" if shown < classes else "")
+    rows = (
+        [names[k] if names else k, *(c if isinstance(c, int) else c[k] for c in columns.values())] for k in range(shown)
+    )
+    header = ["class", *(key if isinstance(key, str) else key[0] for key in columns)]
+    return table(header, rows) + (f"\n... {classes - shown:,} more" if shown < classes else "")
 
 
 class Columns(dict[str, NDArray[Any]]):
@@ -58,3 +67,7 @@ class Columns(dict[str, NDArray[Any]]):
     def to_dict(self) -> dict[str, list[Any]]:
         """Return the columns as lists of Python numbers."""
         return {name: column.tolist() for name, column in self.items()}
+
+    def to_frame(self) -> Any:
+        """Return the columns as a pandas frame."""
+        return importlib.import_module("pandas").DataFrame(dict(self))

@@ -28,7 +28,12 @@ def totals(non_events: Array, events: Array) -> tuple[Any, Any]:
 @kernel
 def count_pairs(non_events: Array, events: Array, non_total: Any, total: Any) -> tuple[Any, ...]:
     """Return the fields of `Pairs`, for counts whose products fit in int64 or for weights."""
-    running = np.empty((2, _STRETCH + LANES), events.dtype)
+    return _count_pairs(non_events, events, non_total, total, np.empty((2, _STRETCH + LANES), events.dtype))
+
+
+@helper
+def _count_pairs(non_events: Array, events: Array, non_total: Any, total: Any, running: Array) -> tuple[Any, ...]:
+    """The scratch is an argument, since Numba would free its own array as soon as only pointers to it were left."""
     non_events_below, events_below = pointer_to(running[0]), pointer_to(running[1])
     concordant = discordant = tied = widest = spread(total * 0)
     widest_column, precision = spread(0), spread(0.0)
@@ -53,7 +58,6 @@ def count_pairs(non_events: Array, events: Array, non_total: Any, total: Any) ->
             hits = converted(total - hits_lower, np.float64)
             flagged = hits + converted(non_total - lower, np.float64)
             precision += where(flagged > 0, converted(hits_here, np.float64) * (hits / flagged), 0)
-    running[0, 0] = 0  # Numba frees an array after its last use, and knows nothing of the pointers
     gap = largest(widest)
     column = largest(where(widest == gap, widest_column, 0))
     return sum_of(concordant), sum_of(discordant), sum_of(tied), gap, sum_of(precision), total, non_total, column

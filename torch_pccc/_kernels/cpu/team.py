@@ -18,7 +18,7 @@ from torch_pccc._kernels.cpu.compiler import LANES, callback, helper, inlined, k
 from torch_pccc._kernels.cpu.forecast_sums import forecast_sums
 from torch_pccc._kernels.cpu.job import ADDING, ADDRESS, ITEMSIZE, JOB, READING, WHOLE, Job, Known
 from torch_pccc._kernels.cpu.label_sums import label_row_sums, label_sums
-from torch_pccc._kernels.cpu.memory import Pointer, advanced, pointer
+from torch_pccc._kernels.cpu.memory import Array, Pointer, advanced, pointer
 from torch_pccc._kernels.cpu.openmp import fetch_and_increment, run_team
 from torch_pccc._kernels.cpu.tiles import in_whole_vectors, inputs_of
 
@@ -102,15 +102,22 @@ def run(plan: int, preds: int, target: int, weight: int, state: int, threads: in
         return False
     job.preds[ADDRESS], job.target[ADDRESS], job.weight[ADDRESS], job.state = preds, target, weight, state
     job.shares = min(threads, job.tiles) if openmp else 1
-    buffers = np.empty(job.kept_room + _share_room(job) * job.shares + 8)
+    return _run_in(jobs, np.empty(job.kept_room + _share_room(job) * job.shares + 8), openmp)
+
+
+@helper
+def _run_in(jobs: Array, buffers: Array, openmp: int) -> bool:
+    """Numba frees an array after its last use, and knows nothing of addresses. An argument lives through the call."""
+    job, address = jobs[0], np.int64(jobs.ctypes.data)
     job.kept_lines = (np.int64(buffers.ctypes.data) + 63) // 64 * 64
     job.buffers, job.stage = job.kept_lines + 8 * job.kept_room, READING if job.kept_room else WHOLE
-    run_team(openmp, job.worker, np.int64(jobs.ctypes.data), job.shares)
-    if job.kept_room and not job.failed:
+    run_team(openmp, job.worker, address, job.shares)
+    if job.failed:
+        return False
+    if job.kept_room:
         job.stage, job.shares, job.next_share = ADDING, 1, 0
-        run_team(openmp, job.worker, np.int64(jobs.ctypes.data), 1)
-    elif not job.failed:
+        run_team(openmp, job.worker, address, 1)
+    else:
         for share in range(job.shares):
-            _add(pointer(state, np.float64), _sums_of(job, share, False), job.length)
-    buffers[0] = 0  # Numba frees an array after its last use, and knows nothing of the addresses
-    return not jobs[0].failed
+            _add(pointer(job.state, np.float64), _sums_of(job, share, False), job.length)
+    return True

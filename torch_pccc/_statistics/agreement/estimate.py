@@ -73,7 +73,7 @@ def denominator(brier: Any, removed: Any) -> Any:
 def scores(m: Moments, options: Options) -> dict[str, Any]:
     """Return P-CCC and Brier."""
     chance_error = denominator(m.brier, m.removed)
-    defined = m.paired & (chance_error != 0)
+    defined = m.paired & (chance_error > 0)
     pccc = at_least(m.removed / where(defined, chance_error, 1), -1)  # 1 − brier / chance_error
     if options.average == "macro":
         # A label that is always on scores 0 until its error rounds to 0. That must not move the mean.

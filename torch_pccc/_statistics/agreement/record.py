@@ -60,6 +60,7 @@ class Agreement(Convertible):
     brier_skill_low: Tensor | None = None
     brier_skill_high: Tensor | None = None
     _kept_units: KeptUnits | None = None
+    _names: tuple[str, ...] | None = None
 
     def compare(self, other: "Agreement") -> Comparison:
         """Return this record minus another of the same rows, with paired intervals and p-values.
@@ -79,4 +80,4 @@ class Agreement(Convertible):
             return tables.with_limits(self, ("pccc", "brier", "chance_error", "brier_skill", "count", *means, *factors))
         names = ("pccc", "pccc_low", "pccc_high", "brier", "brier_low", "brier_high", "label_mean", "count")
         columns = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return tables.by_class(columns)
+        return tables.by_class(columns, self._names)

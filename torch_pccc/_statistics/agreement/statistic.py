@@ -81,7 +81,7 @@ class AgreementStatistic(Statistic):
             values["count"] = to_tensor(sums.count).to(values["pccc"].device, torch.int64)
         if self.rules.task == "binary":
             values |= {name: values[name].reshape(()) for name in ("prediction_mean", "label_mean")}
-        return Agreement(**values, _kept_units=kept_units)
+        return Agreement(**values, _kept_units=kept_units, _names=self.rules.row_names)
 
     # The rest only chooses among quicker ways to the same sums.
 

@@ -50,6 +50,7 @@ class Judged(NamedTuple):
     values: dict[str, float]
     fits: dict[str, Fit]
     expected: float  # Σw·p
+    table: Outcomes
 
     def moves(self, name: str, p: Vector, logit: Vector) -> tuple[Any, Any]:
         """Return a and b such that a row with these forecasts moves an estimate by w·(a·y − b)."""
@@ -71,7 +72,7 @@ def judged(table: Outcomes) -> Judged:
     if not len(table.w):
         nothing = Fit(math.nan, math.nan, np.full(2, math.nan))
         fits = {"slope": nothing, "intercept": nothing}
-        return Judged(dict.fromkeys(FIELDS, math.nan), fits, np.float64(0))
+        return Judged(dict.fromkeys(FIELDS, math.nan), fits, np.float64(0), table)
     # SciPy's optimisers take half a second to import, which a program without calibration should not pay.
     from scipy.optimize import isotonic_regression
 
@@ -95,7 +96,7 @@ def judged(table: Outcomes) -> Judged:
         "intercept": fits["intercept"].intercept,
         "observed_over_expected": events / expected,
     }
-    return Judged(values, fits, expected)
+    return Judged(values, fits, expected, table)
 
 
 def _pccc_of_fit(table: Outcomes, w: float, events: float, explained: float) -> Any:

@@ -1,21 +1,16 @@
 """The record of `CalibrationError`."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
+from torch_pccc._input.rules import checked_integer
 from torch_pccc._report import calibration_charts, tables
 from torch_pccc._report.axes import Chart
 from torch_pccc._report.convertible import Convertible
 from torch_pccc._statistics.calibration.formulas import FIELDS
-
-
-class Reliability(NamedTuple):
-    """What the reliability chart of one binary problem shows."""
-
-    bins: tables.Columns
-    level: float
+from torch_pccc._statistics.calibration.reliability import MOST_GROUPS, Reliability
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -68,15 +63,16 @@ class Calibration(Convertible):
     observed_over_expected_high: Tensor | None = None
     _curves: tuple[Reliability, ...] = ()
     _top: bool = False
+    _names: tuple[str, ...] | None = None
 
     def __repr__(self) -> str:
         if not self.ece.ndim:
             return tables.with_limits(self, ("log_loss", "ece", *FIELDS, "count"))
         names = ("ece", "miscalibration", "discrimination", "slope", "slope_low", "slope_high", "intercept")
         columns = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return f"{tables.with_limits(self, ('log_loss', 'count'))}\n\n{tables.by_class(columns)}"
+        return f"{tables.with_limits(self, ('log_loss', 'count'))}\n\n{tables.by_class(columns, self._names)}"
 
-    def curve(self, class_index: int | None = None) -> tables.Columns:
+    def curve(self, class_index: int | None = None, *, groups: int | None = None) -> tables.Columns:
         """Return the reliability curve, with a row for each bin that has forecasts.
 
         The columns are `bin_start`, `bin_end`, `count`, `share` (of the weight), `prediction` and `observed` (the
@@ -85,15 +81,26 @@ class Calibration(Convertible):
 
         Args:
             class_index: Which class's curve, if each class was judged against the rest.
+            groups: Cut the forecasts into this many groups of equal weight, as into deciles, in place of the bins.
+                That suits rare events. A group's start and end are then its lowest and highest forecast.
         """
+        if groups is not None:
+            return self._of(class_index).in_groups(checked_integer("groups", groups, least=1, most=MOST_GROUPS))
         return tables.Columns({name: column.copy() for name, column in self._of(class_index).bins.items()})
 
     def plot_reliability(
-        self, ax: Any = None, *, class_index: int | None = None, label: str | None = None, **style: Any
+        self,
+        ax: Any = None,
+        *,
+        class_index: int | None = None,
+        groups: int | None = None,
+        label: str | None = None,
+        **style: Any,
     ) -> Chart:
         """Draw the reliability curve with its band and the histogram of forecasts. Return the figure and axes.
 
-        Further keywords, such as `color=`, go to matplotlib.
+        With `groups`, it draws those of `curve` on logarithmic axes. Further keywords, such as `color=`, go to
+        matplotlib.
         """
         curve = self._of(class_index)
         if class_index is None or self.ece.ndim:
@@ -101,7 +108,8 @@ class Calibration(Convertible):
             caption = f"ECE {ece:.3f}, slope {slope:.2f}"
         else:
             caption = f"Class {class_index}"
-        return calibration_charts.reliability(curve.bins, curve.level, self._top, caption, label, ax, style)
+        chart = calibration_charts.reliability if groups is None else calibration_charts.reliability_of_groups
+        return chart(self.curve(class_index, groups=groups), curve.level, self._top, caption, label, ax, style)
 
     def _of(self, class_index: int | None) -> Reliability:
         if class_index is None and len(self._curves) > 1:

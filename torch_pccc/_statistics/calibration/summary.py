@@ -12,7 +12,8 @@ from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.calibration.formulas import FIELDS, Judged
 from torch_pccc._statistics.calibration.logistic import Vector
 from torch_pccc._statistics.calibration.options import CalibrationOptions
-from torch_pccc._statistics.calibration.record import Calibration, Reliability
+from torch_pccc._statistics.calibration.record import Calibration
+from torch_pccc._statistics.calibration.reliability import Reliability
 
 LOGGED = ("log_loss", "ece", "miscalibration", "slope")
 _POSITIVE = ("log_loss", "observed_over_expected")
@@ -51,13 +52,36 @@ def record(
     if errors is not None and options.confidence is not None:
         for name, error in errors.items():
             value = values[name]
-            se = np.where(np.isfinite(value), np.reshape(error, np.shape(value)), np.nan)
-            low, high = (log_limits if name in _POSITIVE else normal_limits)(value, se, options.confidence, units)
+            enough = units if name == "log_loss" else np.minimum(units, _rarer_outcomes(sums, options))
+            se = np.where(np.isfinite(value) & (enough > 1), np.reshape(error, np.shape(value)), np.nan)
+            low, high = (log_limits if name in _POSITIVE else normal_limits)(value, se, options.confidence, enough)
             values |= {f"{name}_se": se, f"{name}_low": low, f"{name}_high": high}
     level = options.confidence or 0.95
-    curves = tuple(Reliability(_bins(sums, k, sizes, level), level) for k, sizes in enumerate(bin_sizes))
+    curves = tuple(
+        Reliability(_bins(sums, k, sizes, level), level, problem.table, np.sum(sizes[sums.bin_w[k] > 0]))
+        for k, (problem, sizes) in enumerate(zip(problems, bin_sizes, strict=True))
+    )
     fields = {name: to_tensor(value) for name, value in values.items()}
-    return Calibration(count=int(sums.positions), **fields, _curves=curves, _top=options.judges_likeliest_class)
+    return Calibration(
+        count=int(sums.positions),
+        **fields,
+        _curves=curves,
+        _top=options.judges_likeliest_class,
+        _names=options.rules.row_names,
+    )
+
+
+def _rarer_outcomes(sums: Sums, options: CalibrationOptions) -> Any:
+    """Return how many events or non-events there are, whichever are fewer. The slope's variance rests on those.
+
+    Soft labels each hold a part of both, and so count in full.
+    """
+    w, events, count = sums.bin_w.sum(1), sums.bin_wy.sum(1), sums.bin_count.sum(1)
+    are_soft = sums.bin_wyy.sum(1) < events * (1 - 1e-9)
+    rarer = np.where(are_soft, count, (np.minimum(events, w - events) / w * count).round(9))
+    return (
+        rarer if options.average is None else rarer[occurring(sums)].sum() if options.average == "macro" else rarer[0]
+    )
 
 
 def _bins(sums: Sums, problem: int, sizes: Vector, level: float) -> Columns:

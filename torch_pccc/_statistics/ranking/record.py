@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torch_pccc._input.arrays import Data, as_tensor
 from torch_pccc._input.rules import checked_integer
+from torch_pccc._report import confusion_chart, tables
 from torch_pccc._report import ranking_charts as charts
-from torch_pccc._report import tables
 from torch_pccc._report.axes import Chart
 from torch_pccc._report.convertible import Convertible
 from torch_pccc._statistics.ranking.gains import MOST_GROUPS, gains_table
@@ -79,26 +79,35 @@ class Ranking(Convertible):
     gini_high: Tensor | None = None
     _thresholds: Thresholds | None = None
     _for_class: Callable[[int], "Ranking"] | None = None
+    _names: tuple[str, ...] | None = None
 
     def __repr__(self) -> str:
         if self.auc.ndim:
             names = ("auc", "auc_low", "auc_high", "gini", "ks", "average_precision")
-            return tables.by_class({name: value for name in names if (value := getattr(self, name)) is not None})
+            columns = {name: value for name in names if (value := getattr(self, name)) is not None}
+            return tables.by_class(columns, self._names)
         counts = ("count", "pairs", "concordant", "discordant", "tied")
         shares = ("concordance", "discordance", "tie_rate", "auc", "gini", "gamma", "tau_a", "ks")
         threshold = () if self._thresholds is None else ("ks_threshold",)
         return tables.with_limits(self, (*counts, *shares, *threshold, "average_precision"))
 
-    def for_class(self, index: int) -> "Ranking":
-        """Return the record of one class against the rest, by its place among the classes."""
+    def for_class(self, index: int | str) -> "Ranking":
+        """Return the record of one class against the rest, by its place among the classes or by its text label."""
         if self._for_class is None:
             raise ValueError("This is already the record of one binary problem.")
+        if isinstance(index, str) and self._names is not None:
+            if index not in self._names:
+                raise ValueError(f"{index!r} is not among the labels {self._names[: tables.MOST_ROWS]}.")
+            index = self._names.index(index)
         return self._for_class(checked_integer("index", index))
 
     @property
     def _one_problem(self) -> Thresholds:
         if self._thresholds is None:
-            raise ValueError("Each class has its own curves and tables. Choose one, as in `record.for_class(0).roc()`.")
+            raise ValueError(
+                "Each class has its own curves and tables. Choose one, as in `record.for_class(0).roc()`. "
+                "For the confusion matrix of all classes, use `functional.confusion`."
+            )
         return self._thresholds
 
     @_quietly
@@ -120,7 +129,10 @@ class Ranking(Convertible):
         return precision, recall, thresholds
 
     def confusion(self, threshold: float | Tensor) -> Tensor:
-        """Return `[[tn, fp], [fn, tp]]` with `score >= threshold` as the event: counts, or sums of weights."""
+        """Return `[[tn, fp], [fn, tp]]` with `score >= threshold` as the event: counts, or sums of weights.
+
+        `functional.confusion` adds sensitivity, specificity and other rates, with their limits.
+        """
         problem = self._one_problem
         if threshold != threshold and not self.ks.isnan():
             raise ValueError("`threshold` must be a number, got NaN.")
@@ -194,7 +206,7 @@ class Ranking(Convertible):
     @_quietly
     def plot_confusion(self, threshold: float | Tensor = 0.5, ax: Any = None, **style: Any) -> Chart:
         """Draw the confusion matrix at a threshold."""
-        return charts.confusion(self.confusion(threshold).numpy(), float(threshold), ax, style)
+        return confusion_chart.confusion(self.confusion(threshold).numpy(), float(threshold), None, ax, style)
 
 
 def _as_risks(thresholds: Data) -> Any:

@@ -184,7 +184,8 @@ def _of_classes(
     if options.confidence is not None and spread is not None:
         values |= auc_interval.interval(values["auc"], values["tie_rate"], spread, options.confidence)
     fields = {name: to_tensor(value) for name, value in values.items()}
-    return Ranking(sums[0], sums[1], sums[2], sums[3], count, **fields, _thresholds=None, _for_class=for_class)
+    private = {"_for_class": for_class, "_names": options.rules.row_names}
+    return Ranking(*sums, count, **fields, **private)  # type: ignore[arg-type, call-arg, misc, unused-ignore]
 
 
 def _one_class_of_rows(

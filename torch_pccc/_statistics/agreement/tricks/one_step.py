@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
 from torch_pccc._input.rules import Rules
+from torch_pccc._input.values import activated
 from torch_pccc._statistics.agreement.estimate import denominator
 from torch_pccc._statistics.agreement.options import Options
 
@@ -31,9 +32,8 @@ def fits(batch: Batch, rules: Rules) -> bool:
 def scores(batch: Batch, rules: Rules, options: Options) -> dict[str, Tensor]:
     """Return the pooled P-CCC and Brier, or NaN if the batch has wrong values."""
     _, preds, target, _, _ = batch if batch.preds.ndim == 2 else batch.flattened()
-    p, rows, multiclass = preds.double(), len(preds), rules.task == "multiclass"
-    if rules.from_logits:
-        p = p.softmax(1) if multiclass else p.sigmoid()
+    rows, multiclass = len(preds), rules.task == "multiclass"
+    p = preds.double().softmax(1) if multiclass and rules.from_logits else activated(preds, rules).double()
     if multiclass:
         y = torch.eq(target.long(), torch.arange(p.shape[1], device=p.device), out=torch.empty_like(p))
     else:

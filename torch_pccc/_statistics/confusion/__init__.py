@@ -1,0 +1,1 @@
+"""What happens when forecasts become decisions: the confusion matrix and its rates."""
