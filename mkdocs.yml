@@ -19,6 +19,7 @@ nav:
       - Intervals and comparisons: intervals.md
       - Calibration: calibration.md
       - Ranking: ranking.md
+  - Decisions at a threshold: decisions.md
   - Speed:
       - Performance: performance.md
       - Performance tables: performance-tables.md

@@ -83,8 +83,8 @@ def test_the_text_fits_a_terminal_with_its_decimal_points_aligned(models, blocks
     *tables, _ = repr(report({f"model {k}": p**k for k in range(1, models + 1)}, y, "binary")).split("\n\n")
     assert len(tables) == blocks
     for table in tables:
-        header, *rows = table.splitlines()
-        assert max(map(len, [header, *rows])) <= 120
+        rows = table.splitlines()[-len(STATISTICS) :]
+        assert max(map(len, table.splitlines())) <= 120
         assert [row.split()[0] for row in rows] == STATISTICS
         assert len({row.index(".") for row in rows}) == 1
 

@@ -61,7 +61,9 @@ class _Judge:
         """Yield each statistic of a model minus that of the first, with its paired test where there is one."""
         for key, record in model.values.items():
             value, test = getattr(record, key) - getattr(first.values[key], key), None
-            if self._level is not None and key in model.moves:
+            # Too few events for a model's own limits are too few for those of a difference.
+            has_limits = not math.isnan(_number(getattr(record, f"{key}_se", None)))
+            if self._level is not None and key in model.moves and has_limits:
                 test = differences({key: value}, model.moves[key].minus(first.moves[key]), self._level)[key]
             elif self._level is not None and key == "auc" and self._ranking is not None:
                 test = auc_difference(model.batch, first.batch, self._ranking)

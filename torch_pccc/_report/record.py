@@ -89,12 +89,15 @@ class Report:
         for title, statistics, parts in self._tables():
             columns = {model: _aligned(cells) for part in parts for model, cells in part.items()}
             # As many models as fit stand side by side. If some do not, the differences start a block of their own.
-            room = _WIDEST_TABLE - max(map(len, [title, *statistics]))
+            room = _WIDEST_TABLE - max(map(len, statistics))
             step = max(1, room // max(2 + max(len(model), len(texts[0])) for model, texts in columns.items()))
+            heading = f"{title}\n"
             for names in map(list, [columns] if len(columns) <= step else parts):
                 for start in range(0, len(names), step):
                     shown = names[start : start + step]
-                    blocks.append(tables.table([title, *shown], zip(statistics, *map(columns.get, shown), strict=True)))
+                    rows = zip(statistics, *map(columns.get, shown), strict=True)
+                    blocks.append(heading + tables.table(["", *shown], rows))
+                    heading = ""
         return "\n\n".join([*blocks, *filter(None, [self._note])])
 
     def _repr_html_(self) -> str:
