@@ -28,6 +28,8 @@ def drawn(seed, tasks=("binary", "multiclass", "multiclass", "multilabel"), faul
     dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16])
     p, y = draw(task, rows, classes, positions, seed, logits, dtype=dtype)
     ignore_index, w = rng.choice([None, -100]), rng.choice([None, None, weights(rows), weights(rows).float()])
+    if w is not None and rng.random() < 0.3:
+        w = weights(y.shape)
     y = with_ignored(y) if ignore_index else y.to(rng.choice([torch.int64, torch.int32, torch.uint8, torch.float32]))
     if faults and rng.random() < 1 / 3:
         wrong = rng.choice(["preds", "target"] if w is None else ["preds", "target", "weight"])
@@ -101,7 +103,7 @@ def test_the_passes_of_multiclass_ranking(seeds, monkeypatch):
     for seed in seeds[:150]:
         (_, p, y, w, _), rules = drawn(seed, ["multiclass"], faults=False)
         options = {"from_logits": rules.from_logits, "ignore_index": rules.ignore_index, "class_dim": 1}
-        options |= {"average": None, "sample_weight": None if w is None else w.flatten(1)[:, 0]}
+        options |= {"average": None, "sample_weight": None if w is None else w[:, 0]}
         records = []
         for work in (math.inf, 0):
             monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", work)

@@ -294,6 +294,10 @@ def test_groups_of_equal_size_are_scikit_learns_quantile_bins():
     limits = scipy.stats.binomtest(round(50 * observed[3]), 50).proportion_ci(0.95, "wilson")
     close([curve["low"][3], curve["high"][3]], list(limits))
     assert record.plot_reliability(groups=10)[1].get_xscale() == "log"
+    assert [calibration(p * top, y, "binary").plot_reliability()[1].get_xscale() for top in (1, 0.01)] == [
+        "linear",
+        "log",
+    ]
     assert calibration([0.3] * 4, [0, 1, 0, 0], "binary").curve(groups=3)["observed"].tolist() == [0.25]
 
 

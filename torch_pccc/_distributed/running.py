@@ -54,6 +54,8 @@ def try_admit_unchanged(metric: MetricInfo, rows: int) -> bool:
     if len(every := loops[:]) != 1:
         return not every
     (loop,) = every
+    if metric.serial in loop.finished_with:  # the loop has ended, and the metric has been read since
+        return True
     layout = loop.evidence.layout
     if (
         not layout.located

@@ -62,7 +62,8 @@ def checked_rules(
         expected = classes if task == "multiclass" else 2
         if len(named.values) != expected:
             meaning = "one for each class" if task == "multiclass" else "(non_event, event)"
-            raise ValueError(f"`labels` must have {expected} values, {meaning}, got {named}.")
+            hint = " For more classes, use the task 'multiclass'." if task == "binary" else ""
+            raise ValueError(f"`labels` must have {expected} values, {meaning}, got {named}.{hint}")
         if ignore_index is not None and ignore_index in named.values:
             raise ValueError(f"`ignore_index` ({ignore_index}) must not be one of `labels` {named}.")
     if task == "binary":

@@ -36,8 +36,7 @@ def reliability_of_groups(
     """Draw groups of equal weight on logarithmic axes. One with no events has no point, but has its band."""
     earlier_low = 1 if ax is None or ax.get_xscale() != "log" else ax.get_xlim()[0]
     earlier_high = 0 if ax is None or ax.get_xscale() != "log" else ax.get_xlim()[1]
-    shown = Columns(groups, observed=np.where(groups["observed"] > 0, groups["observed"], np.nan))
-    ax, _ = _curve(shown, level, likeliest_class, named(name, caption), ax, style)
+    ax, _ = _curve(groups, level, likeliest_class, named(name, caption), ax, style, groups["observed"] > 0)
     values = np.concatenate([groups["prediction"], groups["observed"]])
     values = values[values > 0] if (values > 0).any() else np.array([0.01, 1])
     limits = min(earlier_low, max(values.min(), values.max() * 1e-5) / 2), max(earlier_high, min(1.1, 2 * values.max()))
@@ -49,10 +48,14 @@ def reliability_of_groups(
     return finished(ax, "upper left", "")
 
 
-def _curve(bins: Columns, level: float, likeliest_class: bool, label: str, ax: Any, style: Style) -> tuple[Any, Any]:
+def _curve(
+    bins: Columns, level: float, likeliest_class: bool, label: str, ax: Any, style: Style, shown: Any = slice(None)
+) -> tuple[Any, Any]:
     x = "Confidence in the likeliest class" if likeliest_class else "Predicted probability"
     y = "Accuracy" if likeliest_class else "Observed frequency"
     ax = titled(ax, "Reliability", x, f"{y}, with {level:.0%} band")
-    color = draw(ax, bins["prediction"], bins["observed"], style, marker="o", markersize=4, label=label).get_color()
+    color = draw(
+        ax, bins["prediction"][shown], bins["observed"][shown], style, marker="o", markersize=4, label=label
+    ).get_color()
     ax.fill_between(bins["prediction"], bins["low"], bins["high"], color=color, alpha=0.15, linewidth=0)
     return ax, color

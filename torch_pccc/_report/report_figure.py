@@ -9,7 +9,6 @@ from torch_pccc._report.axes import REFERENCE, Chart, Style, draw, pyplot, with_
 _TITLES = {"pccc": "P-CCC", "brier": "Brier", "log_loss": "Log loss", "auc": "AUC", "ece": "ECE", "slope": "Slope"}
 _MARKERS = "os^Dv<>p"
 _MOST_GROUPS = 40
-_RARE = 0.03
 
 
 def figure(overall: dict[str, Any], findings: list[Any], level: float | None, style: Style) -> Chart:
@@ -36,9 +35,8 @@ def figure(overall: dict[str, Any], findings: list[Any], level: float | None, st
     axes = dict(zip(curves, above.subplots(1, len(curves), squeeze=False)[0], strict=True))
     axes |= dict(zip(statistics, forests, strict=True))
 
-    # With a rare event nearly all forecasts share the first bin, and the other bins show only noise.
-    first = next(iter(overall.values()))
-    is_rare = has_curves and float(first.agreement.label_mean) < _RARE
+    # If one model's curve needs deciles, all get them, since they share their axes.
+    is_rare = any(records.calibration._of(None).is_crowded for records in overall.values())
     handles = []
     for index, (model, records) in enumerate(overall.items()):
         look = {"color": f"C{index % 10}"} | with_full_names(style)
@@ -57,6 +55,8 @@ def figure(overall: dict[str, Any], findings: list[Any], level: float | None, st
         axes[name].get_legend().remove()
     for name in statistics:
         _label_forest(axes[name], name, groups)
+    if "auc" in statistics and not has_curves:
+        axes["auc"].set_title("Macro AUC")
     if level is not None:
         below.supxlabel(f"Estimates with {100 * level:g}% confidence limits", fontsize="medium")
     legend = fig.legend(
@@ -79,7 +79,8 @@ def _draw_limits(ax: Any, places: Any, findings: list[Any], style: Style) -> Non
 def _label_forest(ax: Any, statistic: str, groups: list[str]) -> None:
     ax.set(title=_TITLES[statistic], ylim=(len(groups) - 0.5, -0.5))
     ax.set_yticks(range(len(groups)), groups, parse_math=False, usetex=False)
-    ax.locator_params(axis="x", nbins=3)
+    low, high = ax.get_xlim()
+    ax.locator_params(axis="x", nbins=3 if high - low > 0.05 else 2)  # a narrow range has long numbers
     ax.tick_params(axis="x", labelsize="small")
     ax.grid(axis="x", alpha=0.25)
     if statistic == "slope":

@@ -21,7 +21,18 @@ from torch_pccc._kernels.cpu.tiles import (
     weights_along_positions,
 )
 from torch_pccc._kernels.cpu.vector_math import sigmoid
-from torch_pccc._kernels.cpu.vectors import Vector, all_of, converted, lanes, larger, smaller, spread, total, where
+from torch_pccc._kernels.cpu.vectors import (
+    Vector,
+    all_of,
+    converted,
+    lane,
+    lanes,
+    larger,
+    smaller,
+    spread,
+    total,
+    where,
+)
 
 
 class _Sums(NamedTuple):
@@ -96,31 +107,37 @@ def label_sums(
     job: Job, inputs: Inputs, first_tile: int, last_tile: int, out: Pointer, seen: Pointer, values: Pointer
 ) -> bool:
     """Sum some tiles, a label at a time."""
-    preds, target, weight = inputs.preds, inputs.target, inputs.weight
-    classes, logits, masked, offsets = job.classes, inputs.logits, _is_masked(inputs), _offsets(job)
+    preds, target, weight, offsets = inputs.preds, inputs.target, inputs.weight, _offsets(job)
+    # One weight for a whole tile, such as that of an image, can be applied to its sums.
+    is_uniform = not inputs.ignores and (not weight.itemsize or weight.inner_step == 0)
     for index in range(first_tile, last_tile):
-        tile = tile_of(job, index)
-        for k in range(classes):
-            sums, weights_are_fine = _no_sums(), spread(True)
-            if logits:
+        tile, any_counts = tile_of(job, index), False
+        for k in range(job.classes):
+            factor = lane(weights_along_positions(weight, tile, 0, k), 0) if is_uniform else 1.0
+            if not 0 <= factor < np.inf:
+                return False
+            if factor == 0:
+                continue
+            sums, weights_are_fine, any_counts = _no_sums(), spread(True), True
+            if inputs.logits:
                 _activate_label(inputs, tile, k, values)
             for i in range(0, tile.length, LANES):
                 read_ahead(preds, offset_of(preds, tile, i, k), AHEAD)
-                p = converted(
-                    load(values, i) if logits else preds_along_positions(values, preds, tile, i, k), np.float64
-                )
-                y = along_positions(target, tile, i, k)
-                if masked:
+                narrow = load(values, i) if inputs.logits else preds_along_positions(values, preds, tile, i, k)
+                p, y = converted(narrow, np.float64), along_positions(target, tile, i, k)
+                if is_uniform:
+                    sums = _with_plain(sums, p, y)
+                else:
                     y, w, is_weight = weighed(job, inputs, y, weights_along_positions(weight, tile, i, k))
                     sums, weights_are_fine = _with_weighted(sums, p, y, w), weights_are_fine & is_weight
                     store(seen, i, larger(w, load(seen, i)) if k else w)
-                else:
-                    sums = _with_plain(sums, p, y)
             if not (all_of(weights_are_fine) and _are_fine(job, sums)):
                 return False
+            counting = float(tile.length), tile.length * factor, tile.length * factor * factor
             for field in range(FIELDS):
-                out[offsets[field] + k] += total(sums[field]) if masked or field >= _COUNTING_FIELDS else tile.length
-        out[job.at_positions] += _count_above_zero(seen, tile.length) if masked else tile.length
+                is_known = is_uniform and field < _COUNTING_FIELDS
+                out[offsets[field] + k] += counting[field] if is_known else factor * total(sums[field])
+        out[job.at_positions] += tile.length * any_counts if is_uniform else _count_above_zero(seen, tile.length)
     return True
 
 

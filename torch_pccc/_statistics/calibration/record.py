@@ -67,7 +67,8 @@ class Calibration(Convertible):
 
     def __repr__(self) -> str:
         if not self.ece.ndim:
-            return tables.with_limits(self, ("log_loss", "ece", *FIELDS, "count"))
+            note = "\nAll but log_loss judge the confidence in the likeliest class." if self._top else ""
+            return tables.with_limits(self, ("log_loss", "ece", *FIELDS, "count")) + note
         names = ("ece", "miscalibration", "discrimination", "slope", "slope_low", "slope_high", "intercept")
         columns = {name: value for name in names if (value := getattr(self, name)) is not None}
         return f"{tables.with_limits(self, ('log_loss', 'count'))}\n\n{tables.by_class(columns, self._names)}"
@@ -99,8 +100,8 @@ class Calibration(Convertible):
     ) -> Chart:
         """Draw the reliability curve with its band and the histogram of forecasts. Return the figure and axes.
 
-        With `groups`, it draws those of `curve` on logarithmic axes. Further keywords, such as `color=`, go to
-        matplotlib.
+        With `groups`, it draws those of `curve` on logarithmic axes. So it does, with ten, if over 90% of the
+        forecasts are in the first bin. Further keywords, such as `color=`, go to matplotlib.
         """
         curve = self._of(class_index)
         if class_index is None or self.ece.ndim:
@@ -108,6 +109,7 @@ class Calibration(Convertible):
             caption = f"ECE {ece:.3f}, slope {slope:.2f}"
         else:
             caption = f"Class {class_index}"
+        groups = 10 if groups is None and curve.is_crowded else groups
         chart = calibration_charts.reliability if groups is None else calibration_charts.reliability_of_groups
         return chart(self.curve(class_index, groups=groups), curve.level, self._top, caption, label, ax, style)
 

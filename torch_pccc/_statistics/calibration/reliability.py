@@ -19,6 +19,12 @@ class Reliability(NamedTuple):
     table: Outcomes | None = None
     independent_rows: float = np.nan  # how many would know the frequencies as well as these rows do
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether nearly all forecasts share the first bin, as for a rare event, so that the others show only noise."""
+        in_first_bin = self.bins["share"][self.bins["bin_start"] == 0].sum()
+        return bool(in_first_bin > 0.9 and self.table is not None and len(self.table.p) > 1)
+
     def in_groups(self, groups: int) -> Columns:
         """Cut the forecasts into groups of equal weight. Equal forecasts stay together, so there may be fewer."""
         if self.table is None:

@@ -24,6 +24,8 @@ _GROUP = 2**18
 _THREAD_WORK = 2**15
 # Beyond this many events of a class, and this share of the rows, its full table is the quicker way.
 _MANY_EVENTS, _DENSE = 512, 1 / 24
+# A table with weights takes a far slower sort.
+_MANY_WEIGHTED_EVENTS = 2**13
 
 Matrix = NDArray[Any]
 
@@ -45,7 +47,8 @@ def pairs_by_class(rows: Rows) -> tuple[Pairs, Matrix]:
 def _of_group(rows: Rows) -> list[Matrix]:
     scores, marks = rows.scores.contiguous().numpy(), rows.marks.contiguous().numpy()
     places = np.flatnonzero(marks > 0)
-    if len(places) > max(_MANY_EVENTS * len(marks), _DENSE * marks.size):
+    many_events = _MANY_WEIGHTED_EVENTS if rows.weighted else _MANY_EVENTS
+    if len(places) > max(many_events * len(marks), _DENSE * marks.size):
         each = (_of_one_class(Rows(*map(torch.from_numpy, pair))) for pair in zip(scores, marks, strict=True))
         return [np.array(column) for column in zip(*each, strict=True)]
     return pairs_between_events(scores, marks, places)

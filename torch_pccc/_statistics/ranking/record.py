@@ -89,7 +89,8 @@ class Ranking(Convertible):
         counts = ("count", "pairs", "concordant", "discordant", "tied")
         shares = ("concordance", "discordance", "tie_rate", "auc", "gini", "gamma", "tau_a", "ks")
         threshold = () if self._thresholds is None else ("ks_threshold",)
-        return tables.with_limits(self, (*counts, *shares, *threshold, "average_precision"))
+        note = "" if self._for_class is None else "\nPairs are added over the classes, and their statistics averaged."
+        return tables.with_limits(self, (*counts, *shares, *threshold, "average_precision")) + note
 
     def for_class(self, index: int | str) -> "Ranking":
         """Return the record of one class against the rest, by its place among the classes or by its text label."""
