@@ -43,6 +43,8 @@ def medians(functions, rounds=ROUNDS):
     repeats = {}
     for name, function in functions.items():
         first = seconds(function)
+        if name == "ours":  # a kernel may be loaded only once its form of input has come again
+            function()
         repeats[name] = math.ceil(ROUND_SECONDS / (seconds(function) if first < 1 or name == "ours" else first))
     times = [{name: seconds(function, repeats[name]) for name, function in functions.items()} for _ in range(rounds)]
     return {name: statistics.median(one[name] for one in times) for name in functions}

@@ -42,9 +42,7 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
         1 if multiclass else classes,
     )
     # Short tiles share few long rows evenly among the threads.
-    width = (
-        min(walk.inners, max(1, min(240, 2**13 // classes))) if along_classes else width_by_class(walk, classes, 256)
-    )
+    width = min(walk.inners, max(1, min(240, 2**13 // classes))) if along_classes else width_by_class(walk, classes)
     entries = walk.outers * -(-walk.inners // width) * forecasts * in_whole_vectors(width)
     is_few = walk.outers * walk.inners * forecasts <= _FEW_FORECASTS
     tiling = Tiling(

@@ -239,8 +239,10 @@ def _as_integers(job: Job, lines: Pointer, number: int) -> Pointer:
 def _add_forecasts(job: Job, length: int, out: Pointer, lines: Pointer) -> None:
     """Add full lines to the sums of the loss, the bins and the histogram."""
     weights = losses = ww = ww_losses = squares = spread(0.0)
+    are_counts = spread(True)
     for i in range(0, length, LANES):
-        w = load(line(job, lines, _WEIGHT), i)
+        w, y = load(line(job, lines, _WEIGHT), i), load(line(job, lines, _OUTCOME), i)
+        are_counts &= ((w == 0) | (w == 1)) & ((y == 0) | (y == 1))
         loss = where(w > 0, w * load(line(job, lines, _LOSS), i), 0)
         weights, losses = weights + w, losses + loss
         ww, ww_losses, squares = ww + w * w, ww_losses + w * loss, squares + loss * loss
@@ -250,7 +252,10 @@ def _add_forecasts(job: Job, length: int, out: Pointer, lines: Pointer) -> None:
         out[job.at_loss_ww] += total(ww)
         out[job.at_loss_ww_loss] += total(ww_losses)
         out[job.at_loss_ww_loss_squared] += total(squares)
-    _add_to_bins(job, length, out, lines)
+    if all_of(are_counts) and 8 * job.bins <= length:
+        _count_in_bins(job, length, out, lines)
+    else:
+        _add_to_bins(job, length, out, lines)
     if job.at_cell_w >= 0:
         _add_to_histogram(job, length, out, lines)
 
@@ -271,6 +276,31 @@ def _add_to_bins(job: Job, length: int, out: Pointer, lines: Pointer) -> None:
         wy[at] += w * y
         wyy[at] += w * y * y
         wrr[at] += w * (p - y) * (p - y)
+
+
+@helper
+def _count_in_bins(job: Job, length: int, out: Pointer, lines: Pointer) -> None:
+    """Do as `_add_to_bins` for weights and outcomes of 0 and 1. Three sums for each bin and outcome then give all."""
+    outcome, weight = line(job, lines, _OUTCOME), line(job, lines, _WEIGHT)
+    forecast, place = line(job, lines, _FORECAST), _as_integers(job, lines, _BIN)
+    table = line(job, lines, _LOSS)  # which has been summed, and is long enough
+    for i in range(8 * job.bins):
+        table[i] = 0
+    for i in range(0, length, LANES):
+        y = load(outcome, i) * load(weight, i)  # an entry that does not count then adds 0 to all three
+        store(outcome, i, y)
+        store(place, i, 8 * load(place, i) + 4 * converted(y, np.int32))
+    for i in range(length):
+        sums, p, error = advanced(table, place[i]), forecast[i], forecast[i] - outcome[i]
+        sums[0], sums[1], sums[2] = sums[0] + weight[i], sums[1] + p, sums[2] + error * error
+    for at in range(job.bins):
+        misses, hits = advanced(table, 8 * at), advanced(table, 8 * at + 4)
+        for field in (job.at_bin_count, job.at_bin_w, job.at_bin_ww):
+            out[field + at] += misses[0] + hits[0]
+        out[job.at_bin_wy + at] += hits[0]
+        out[job.at_bin_wyy + at] += hits[0]
+        out[job.at_bin_wp + at] += misses[1] + hits[1]
+        out[job.at_bin_wrr + at] += misses[2] + hits[2]
 
 
 @helper

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from torch_pccc._kernels.cpu.compiler import LANES, helper, kernel
-from torch_pccc._kernels.cpu.memory import Array, gather, load_some, pointer_to
-from torch_pccc._kernels.cpu.vectors import bits_of, converted, lane, lanes, larger, largest, smallest, spread, where
+from torch_pccc._kernels.cpu.memory import Array, Pointer, advanced, gather, load, load_some, pointer_to, store
+from torch_pccc._kernels.cpu.vectors import bits_of, converted, lanes, larger, largest, smaller, smallest, spread, where
 from torch_pccc._kernels.cpu.vectors import total as sum_of
 
 # Columns of a table that are worked on at a time.
 _STRETCH = 512
 # Up to this many scores, comparing a vector with each is quicker than a search.
-_FEW_BOUNDS = 64
+_FEW_BOUNDS = 16
 
 
 @kernel
@@ -69,11 +69,12 @@ def pairs_between_events(
 ) -> None:
     """Fill in each class's pairs and threshold. Its `bounds` start with its events' scores, sorted, and are changed."""
     mass = np.empty((2, 2 * bounds.shape[1] + 1), sums.dtype)
+    places = np.empty(_STRETCH + LANES, np.int32)
     for k in range(len(scores)):
         distinct = _keep_distinct(bounds[k], numbers[k])
         columns = 2 * distinct + 1
         mass[:, :columns] = 0
-        _pool(scores[k], marks[k], bounds[k], distinct, mass[0], mass[1])
+        _pool(scores[k], marks[k], bounds[k], distinct, mass, places)
         if columns > 1 and mass[0, columns - 1] == 0:  # no score lies above the last event
             columns -= 1
         non_events, events = mass[0, :columns], mass[1, :columns]
@@ -92,27 +93,42 @@ def _keep_distinct(bounds: Array, number: int) -> int:
 
 
 @helper
-def _pool(scores: Array, marks: Array, bounds: Array, distinct: int, non_events: Array, events: Array) -> None:
+def _pool(scores: Array, marks: Array, bounds: Array, distinct: int, mass: Array, places: Array) -> None:
     """Add each row to its column: 2j + 1 if it equals bound j, and 2j if it lies in the gap below that."""
-    own_scores, own_marks, own_bounds = pointer_to(scores), pointer_to(marks), pointer_to(bounds)
-    table, side = pointer_to(non_events), (events.ctypes.data - non_events.ctypes.data) // events.itemsize
-    for start in range(0, len(scores), LANES):
-        count = len(scores) - start
-        score, column = load_some(own_scores, start, 1, count), lanes() * 0
-        if distinct <= _FEW_BOUNDS:
-            for j in range(distinct):
-                column = where(score > own_bounds[j], 2 * j + 2, where(score == own_bounds[j], 2 * j + 1, column))
-        else:
-            remaining = distinct
-            while remaining > 1:  # a binary search in each lane, for the last bound that is not above the score
-                half = remaining // 2
-                column = where(gather(own_bounds, column + half) <= score, column + half, column)
-                remaining -= half
-            bound = gather(own_bounds, column)
-            column = where(score > bound, 2 * column + 2, where(score == bound, 2 * column + 1, 0))
-        for i in range(min(count, LANES)):
-            mark = own_marks[start + i]
-            table[lane(column, i) + np.int64(side) * (mark > 0)] += abs(mark)
+    own_bounds, table, column, side = pointer_to(bounds), pointer_to(mass), pointer_to(places), mass.shape[1]
+    for start in range(0, len(scores), _STRETCH):
+        length = min(_STRETCH, len(scores) - start)
+        score, mark = advanced(pointer_to(scores), start), advanced(pointer_to(marks), start)
+        _find_columns(score, length, own_bounds, distinct, column)
+        for i in range(length):
+            table[column[i] + side * (mark[i] > 0)] += abs(mark[i])
+
+
+@helper
+def _find_columns(score: Pointer, length: int, bounds: Pointer, distinct: int, column: Pointer) -> None:
+    """Count the bounds below each score, by comparing it with a few evenly spaced ones and then by halving.
+
+    Each step has a loop of its own, so that the processor can work on several vectors at once.
+    """
+    stride, last = 1, lanes() * 0 + max(0, distinct - 1)
+    while stride * _FEW_BOUNDS < distinct:
+        stride *= 2
+    for i in range(0, length, LANES):
+        values, below = load_some(score, i, 1, length - i), lanes() * 0
+        for j in range(stride - 1, distinct, stride):
+            below = where(values > bounds[j], below + stride, below)
+        store(column, i, below)
+    while stride > 1:
+        stride //= 2
+        for i in range(0, length, LANES):
+            below = load(column, i)
+            probe = below + (stride - 1)
+            is_above = (probe < distinct) & (load_some(score, i, 1, length - i) > gather(bounds, smaller(probe, last)))
+            store(column, i, where(is_above, below + stride, below))
+    for i in range(0, length, LANES):
+        below = load(column, i)
+        is_equal = (below < distinct) & (load_some(score, i, 1, length - i) == gather(bounds, smaller(below, last)))
+        store(column, i, where(is_equal, 2 * below + 1, 2 * below))
 
 
 @helper

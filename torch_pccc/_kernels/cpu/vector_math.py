@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numpy.polynomial import Chebyshev, Polynomial
 
 from torch_pccc._kernels.cpu.compiler import by_type, inlined
 from torch_pccc._kernels.cpu.vectors import Vector, converted, reinterpreted, where
@@ -27,9 +28,12 @@ def _polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
 def exp(x: Any) -> Any:
     """e**x for x <= 0, to about one unit in the last place: 2**n times a series in x − n·ln 2."""
     real, word, mantissa, bias, degree = (
-        (np.float32, np.int32, 23, 127, 7) if x.dtype == types.float32 else (np.float64, np.int64, 52, 1023, 13)
+        (np.float32, np.int32, 23, 127, 7) if x.dtype == types.float32 else (np.float64, np.int64, 52, 1023, 11)
     )
-    coefficients = tuple(1 / math.factorial(power) for power in range(degree, 1, -1))
+    # Cutting a series short in Chebyshev's polynomials spreads its error evenly, so fewer terms will do.
+    taylor = Polynomial([1 / math.factorial(power) for power in range(2, 20)])
+    shortened = taylor.convert(domain=(-_LN2 / 2, _LN2 / 2), kind=Chebyshev).cutdeg(degree - 2)
+    coefficients = tuple(shortened.convert(kind=Polynomial).coef[::-1].tolist())
     # Adding this rounds to a whole number, and leaves the biased exponent in the low bits.
     rounder = 1.5 * 2.0**mantissa + bias
 

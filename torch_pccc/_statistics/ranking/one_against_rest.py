@@ -20,8 +20,6 @@ from torch_pccc._statistics.ranking.table import tabulate
 
 # Scores in one group of classes, which should stay in the cache.
 _GROUP = 2**18
-# Scores per thread below which starting a thread costs more than it saves.
-_THREAD_WORK = 2**15
 # Beyond this many events of a class, and this share of the rows, its full table is the quicker way.
 _MANY_EVENTS, _DENSE = 512, 1 / 24
 # A table with weights takes a far slower sort.
@@ -36,10 +34,9 @@ def pairs_by_class(rows: Rows) -> tuple[Pairs, Matrix]:
     classes, length = rows.scores.shape
     if not length:
         return count_pairs(np.zeros((2, classes, 1), np.int64)), np.full(classes, np.nan)
-    threads = threads_for(classes * length, _THREAD_WORK)
-    step = max(1, min(_GROUP // length, -(-classes // threads)))
+    step = max(1, _GROUP // length)
     groups = [Rows(*(tensor[start : start + step] for tensor in rows)) for start in range(0, classes, step)]
-    found = map_on_threads(_of_group, groups, threads)
+    found = map_on_threads(_of_group, groups, threads_for(classes * length, _GROUP))
     *sums, thresholds = (np.concatenate(column) for column in zip(*found, strict=True))
     return Pairs(*sums), thresholds
 
