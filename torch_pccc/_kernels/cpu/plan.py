@@ -112,8 +112,6 @@ def has_rows_of_classes(walk: Walk, classes: int, logits: bool) -> bool:
     return walk.steps[0].of_class == 1 and classes >= (LANES * 7 // 4 if logits else LANES)
 
 
-def width_by_class(walk: Walk, classes: int, most: int = 512) -> int:
+def width_by_class(walk: Walk, classes: int) -> int:
     """Return the width of a tile that is copied class by class, so that the copy stays in the first-level cache."""
-    width = max(2 * LANES, min(most, 2**13 // classes // LANES * LANES))
-    # An odd number of vectors keeps the classes of one position off the same cache sets.
-    return min(walk.inners, width - LANES * (width // LANES % 2 == 0))
+    return min(walk.inners, max(2 * LANES, min(512, 2**13 // classes // LANES * LANES)))

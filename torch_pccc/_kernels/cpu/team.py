@@ -28,7 +28,7 @@ CLASS_SUMS, LABEL_SUMS, LABEL_ROW_SUMS, CLASS_FORECASTS, LABEL_FORECASTS, CLASS_
 @inlined
 def _sums_room(job: Job) -> int:
     """Return the room for one copy of the sums, which a vector may overreach."""
-    return 0 if job.kept_room else in_whole_vectors(job.length) + 2 * LANES
+    return 0 if job.kept_room else in_whole_vectors(job.length) + LANES
 
 
 @inlined
@@ -39,8 +39,7 @@ def _share_room(job: Job) -> int:
 
 @inlined
 def _sums_of(job: Job, share: int, of_subtotal: bool) -> Pointer:
-    """The sums start so that `r`, which is added to for every row, lies on whole cache lines."""
-    start = share * _share_room(job) + of_subtotal * _sums_room(job) + in_whole_vectors(job.at_r) - job.at_r
+    start = share * _share_room(job) + of_subtotal * _sums_room(job)
     return advanced(pointer(job.buffers, np.float64), start)
 
 

@@ -78,4 +78,10 @@ def class_shares(pairs: Pairs, average: str) -> Any:
 
 def averaged(values: Any, weights: Any) -> Any:
     """Return the mean of the classes' values under `class_shares`."""
-    return where(weights == 0, 0, values * weights).sum()
+    return where(weights == 0, 0, values * weights).sum(-1)
+
+
+def each_averaged(values: dict[str, Any], weights: Any) -> dict[str, Any]:
+    """Do as `averaged` for several statistics at once."""
+    stacked = library(weights).stack(list(values.values()))
+    return dict(zip(values, averaged(stacked, weights), strict=True))

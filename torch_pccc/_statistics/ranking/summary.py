@@ -47,7 +47,7 @@ def step_values_of_pairs(pairs: Pairs, counts: Tensor | None, options: RankingOp
     values = formulas.shares(pairs)
     if not options.binary and options.average is not None:
         weights = formulas.class_shares(pairs, options.average)
-        values = {name: formulas.averaged(values[name], weights) for name in LOGGED}
+        values = formulas.each_averaged({name: values[name] for name in LOGGED}, weights)
     logged = nan_if(counts is not None and any_of(for_formulas(counts)), {name: values[name] for name in LOGGED})
     return to_tensors(logged)
 
@@ -178,12 +178,12 @@ def _of_classes(
         sums = list(map(to_tensor, sums))
     else:
         weights = formulas.class_shares(reals, options.average)
-        values = {name: formulas.averaged(value, weights) for name, value in values.items()}
+        values = formulas.each_averaged(values, weights)
         values["ks_threshold"] = np.float64(np.nan)
         sums = [sum(field.tolist()) for field in sums]
     if options.confidence is not None and spread is not None:
         values |= auc_interval.interval(values["auc"], values["tie_rate"], spread, options.confidence)
-    fields = {name: to_tensor(value) for name, value in values.items()}
+    fields = to_tensors(values)
     private = {"_for_class": for_class, "_names": options.rules.row_names}
     return Ranking(*sums, count, **fields, **private)  # type: ignore[arg-type, call-arg, misc, unused-ignore]
 
