@@ -1,6 +1,7 @@
 """The fast path cannot hurt: transforms, tracers, a broken Numba, and small jobs."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -220,6 +221,15 @@ def test_no_kernel_reads_memory_that_it_has_freed():
 
 
 @pytest.mark.program
+@pytest.mark.heavy
+def test_the_passes_hold_with_the_vectors_of_a_processor_without_avx512():
+    pytest.importorskip("numba", exc_type=ImportError)
+    narrow = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
+    passes = ROOT / "tests/kernels/test_any_layout.py"
+    assert " passed" in run("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "passes", passes, env=narrow)
+
+
+@pytest.mark.program
 def test_a_small_job_does_not_even_import_the_compiler():
     assert run("-c", SCORING.format(setup="", work="dispatch.WORK_BEFORE_COMPILING")) == "0.0625 1.0 False False\n"
 
@@ -231,7 +241,7 @@ def test_editing_any_source_of_a_kernel_outdates_its_cache(tmp_path):
     shutil.copytree(ROOT / "torch_pccc", tmp_path / "torch_pccc", ignore=shutil.ignore_patterns("__pycache__"))
     program = SCORING.format(setup=f"assert torch_pccc.__file__.startswith({str(tmp_path)!r})", work=0)
     source = tmp_path / "torch_pccc/_kernels/cpu/tiles.py"
-    for lanes in (32, 128):
-        source.write_text(source.read_text().replace("LANES = 32", f"LANES = {lanes}"))
+    for edit in ("AHEAD = 1024", "AHEAD = 4096"):
+        source.write_text(re.sub(r"AHEAD = \d+", edit, source.read_text()))
         assert run("-c", program, python=sys.executable) == "0.0625 1.0 False True\n"
     assert len(list(source.parent.glob("__pycache__/team.run*.nbi"))) == 2

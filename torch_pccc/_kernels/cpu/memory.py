@@ -9,7 +9,17 @@ from numba import types
 from numpy.typing import NDArray
 
 from torch_pccc._kernels.cpu.compiler import LANES, by_type, inlined, intrinsic
-from torch_pccc._kernels.cpu.vectors import Vector, VectorType, converted, lane, lanes, reinterpreted, repeated, where
+from torch_pccc._kernels.cpu.vectors import (
+    Vector,
+    VectorType,
+    all_of,
+    converted,
+    lane,
+    lanes,
+    reinterpreted,
+    repeated,
+    where,
+)
 
 Array = NDArray[Any]
 Pointer = Any  # to numbers of one dtype; it takes an index, and checks no bounds
@@ -170,10 +180,18 @@ def _load_narrow(kind: int, address: int, offset: int, step: int, count: int) ->
 
 
 @inlined
+def _of_int64(integers: Vector) -> Vector:
+    """Only AVX-512 converts a vector of these. A small one can instead be added into the mantissa of 1.5 · 2⁵²."""
+    if LANES < 16 and all_of((integers + 2**51) & -(2**52) == 0):
+        return reinterpreted(integers + 0x4338000000000000, np.float64) - 1.5 * 2.0**52
+    return converted(integers, np.float64)
+
+
+@inlined
 def load_as_float64(kind: int, address: int, offset: int, step: int, count: int) -> Vector:
     """Do as `load_some` on any of the `KINDS`. That is a run-time value, so one compilation serves every dtype."""
     if kind == INT64:
-        return converted(load_some(pointer(address, np.int64), offset, step, count), np.float64)
+        return _of_int64(load_some(pointer(address, np.int64), offset, step, count))
     if kind == FLOAT64:
         return load_some(pointer(address, np.float64), offset, step, count)
     if kind == UINT8:
