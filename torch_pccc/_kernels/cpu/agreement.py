@@ -43,9 +43,8 @@ def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...]) -> Plan | None
         return None
     own = {"parts": statistic.fields.width("w"), "per_class": not statistic.options.pooled}
     if statistic.rules.task == "multiclass":
-        tiling = _class_tiling(
-            walk, classes, costs is None and has_rows_of_classes(walk, classes, statistic.rules.from_logits)
-        )
+        least = LANES * 7 // 4 if statistic.rules.from_logits else LANES  # an idle lane costs an exponential too
+        tiling = _class_tiling(walk, classes, costs is None and has_rows_of_classes(walk, classes, least))
     elif classes > 1 and walk.steps[0].of_class == walk.steps[1].of_class == 1:
         own["fold"] = _fold(walk, classes)
         tiling = _label_row_tiling(walk, classes, own["fold"])

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from torch_pccc._input.batch import Batch
 from torch_pccc._kernels.cpu import forecast_sums, team
+from torch_pccc._kernels.cpu.compiler import LANES
 from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, readable_walk, width_by_class
 from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, forms_of
@@ -16,7 +17,7 @@ from torch_pccc._statistics.calibration.logistic import EDGE
 # A forecast costs as much as this many elements of a plain sum.
 _WORK_OF_A_FORECAST = 16
 # Up to this many forecasts, adding them on one thread costs less than a copy of the histogram for each thread.
-_FEW_FORECASTS = 2**13
+_FEW_FORECASTS = 5000
 
 
 def add_batch(accumulator: CalibrationAccumulator, state: Tensor, batch: Batch) -> Tensor | None:
@@ -37,10 +38,7 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
     if walk is None:
         return None
     (rows, classes, *_), multiclass = forms[0].shape, accumulator.rules.task == "multiclass"
-    along_classes, forecasts = (
-        multiclass and has_rows_of_classes(walk, classes, accumulator.rules.from_logits),
-        1 if multiclass else classes,
-    )
+    along_classes, forecasts = (multiclass and has_rows_of_classes(walk, classes, LANES), 1 if multiclass else classes)
     # Short tiles share few long rows evenly among the threads.
     width = min(walk.inners, max(1, min(240, 2**13 // classes))) if along_classes else width_by_class(walk, classes)
     entries = walk.outers * -(-walk.inners // width) * forecasts * in_whole_vectors(width)
@@ -54,7 +52,8 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
         work_of_a_position=forecasts * _WORK_OF_A_FORECAST,
         kept_room=forecast_sums.LINES * entries if is_few else 0,
         # Lines that one thread fills and another adds cost more to hand over than a few classes do to read.
-        may_use_threads=not is_few or (multiclass and classes >= 2 * _WORK_OF_A_FORECAST),
+        may_use_threads=not is_few
+        or (multiclass and classes >= (1 if accumulator.rules.from_logits else 2) * _WORK_OF_A_FORECAST),
     )
     own = {"rows": rows, "bins": accumulator.options.n_bins, "cells": CELLS, "edge": EDGE}
     own |= {"cell_origin": CELL_ORIGIN, "cells_per_logit": CELLS / 2 / LOGIT_RANGE}

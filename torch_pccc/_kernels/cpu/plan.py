@@ -107,9 +107,9 @@ def readable_walk(forms: tuple[Form, ...]) -> Walk | None:
     return walk_of(forms) if all(dtype in KINDS for _, _, dtype in forms) else None
 
 
-def has_rows_of_classes(walk: Walk, classes: int, logits: bool) -> bool:
+def has_rows_of_classes(walk: Walk, classes: int, least: int) -> bool:
     """Whether each position's predictions are adjacent in memory, and enough to make up for the idle lanes."""
-    return walk.steps[0].of_class == 1 and classes >= (LANES * 7 // 4 if logits else LANES)
+    return walk.steps[0].of_class == 1 and classes >= least
 
 
 def width_by_class(walk: Walk, classes: int) -> int:
