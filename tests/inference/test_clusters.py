@@ -209,3 +209,14 @@ def test_intervals_hold_with_ten_events_and_an_overconfident_model():
         record = agreement(p, rng.random(1000) < q.numpy(), "binary", confidence=0.95)
         covered += bool(record.pccc_low <= removed / (brier + removed) <= record.pccc_high)
     assert covered / 400 > 0.92
+
+
+@pytest.mark.parametrize("rows", [150_000, 700_000])
+def test_very_many_clusters_give_the_standard_error_of_the_definition(rows):
+    p, y = (tensor.double().numpy() for tensor in draw("binary", rows))
+    cluster = np.random.default_rng(0).integers(90_000, size=rows)
+    errors = (p - y) ** 2
+    moves = np.bincount(cluster, errors - errors.mean()) / rows
+    clusters = len(np.unique(cluster))
+    record = agreement(p, y, "binary", confidence=0.95, cluster=cluster)
+    np.testing.assert_allclose(record.brier_se, np.sqrt(clusters / (clusters - 1) * (moves**2).sum()), rtol=1e-10)
