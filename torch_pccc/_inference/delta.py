@@ -23,8 +23,6 @@ from torch_pccc._state.fields import Fields
 from torch_pccc._state.scatter import SHORT_ROW, add_rows
 
 _LEAST_RUN = 2**17
-# A column with an entry for each of more clusters than this does not stay in the cache.
-_CACHED_CLUSTERS = 2**16
 
 
 class Units(NamedTuple):
@@ -83,10 +81,8 @@ class Delta:
         table = batch.preds.new_zeros(self.results, clusters, self.length + 1, dtype=torch.float64)
         if self.length < SHORT_ROW:
             table = table.view(self.results, -1, clusters).mT
-        # The runs of a single class are long as they are, unless the clusters are very many.
-        is_single = batch.coding.classes == 1
-        if self.length < SHORT_ROW and (not is_single or clusters > _CACHED_CLUSTERS):
-            for ids, columns in self._long_runs(batch, 6 * clusters if is_single else clusters):
+        if self.length < SHORT_ROW and batch.coding.classes > 1:  # the runs of a single column are long as they are
+            for ids, columns in self._long_runs(batch, clusters):
                 table.mT.scatter_add_(2, ids.expand_as(columns), columns)
         else:
             for rows, _, (z, counted) in self.runs(batch):
@@ -98,7 +94,7 @@ class Delta:
     def _long_runs(self, batch: Batch, least: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the clusters of some rows, and their z and count as columns.
 
-        With at least as many rows as clusters, each part of a column that is fetched from memory is used several times.
+        With as many rows as clusters, each part of a column that is fetched from memory is used several times.
         """
         assert batch.cluster is not None
         length = max(least, _LEAST_RUN)
