@@ -3,6 +3,8 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
+import polars as pl
 from torchmetrics.wrappers import BootStrapper
 
 import data
@@ -36,6 +38,12 @@ def clusters(device, rng):
         "sparse integer": patients * 982_451_653,
         "text": np.char.add("p", patients.astype(str)),
     }
+    columns = {
+        "pandas text": pd.Series(ids["text"], dtype="string[pyarrow]"),
+        "pandas category": pd.Series(ids["text"], dtype="category"),
+        "Polars text": pl.Series(ids["text"]),
+        "Python string": ids["text"].tolist(),
+    }
     binary, classes = (data.batch(*case, device) for case in (("binary", (10**6,)), ("multiclass", (10**6, 5))))
     forms = {
         "binary `agreement`": partial(functional.agreement, *binary, "binary", confidence=0.95),
@@ -44,5 +52,5 @@ def clusters(device, rng):
         "`calibration`": partial(functional.calibration, *binary, "binary", confidence=0.95),
     }
     for name, plain in forms.items():
-        for kind, cluster in ids.items():
+        for kind, cluster in (ids | columns if name.startswith("binary") else ids).items():
             yield race(f"{name}, {kind} ids", partial(plain, cluster=cluster), {"plain": plain}, rounds=3)

@@ -220,3 +220,20 @@ def test_very_many_clusters_give_the_standard_error_of_the_definition(rows):
     clusters = len(np.unique(cluster))
     record = agreement(p, y, "binary", confidence=0.95, cluster=cluster)
     np.testing.assert_allclose(record.brier_se, np.sqrt(clusters / (clusters - 1) * (moves**2).sum()), rtol=1e-10)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_hard_binary_labels_give_the_clustered_interval_of_the_same_labels_as_reals(weighted, from_logits):
+    p, y = draw("binary", 60)
+    p, y = torch.where(torch.tensor(PATIENTS == 3), torch.nan, p), torch.where(torch.tensor(PATIENTS == 3), -1, y)
+    options = {"ignore_index": -1, "from_logits": from_logits, "cluster": PATIENTS, "confidence": 0.9}
+    options["sample_weight"] = (PATIENTS != 5) * np.linspace(0.1, 3, 60) if weighted else None
+    hard, real = (agreement(p, labels, "binary", **options) for labels in (y, y.double()))
+    for name in ("pccc_se", "pccc_low", "brier_se", "brier_high", "brier_skill_se"):
+        close(getattr(hard, name), getattr(real, name), 1e-12)
+
+
+def test_wrong_binary_labels_in_clusters_are_reported():
+    with pytest.raises(ValueError, match="`target` has 2 invalid entries"):
+        agreement(A[0], [0, 1, 7, -3, 1, 0], "binary", cluster=[0, 0, 1, 1, 2, 2], confidence=0.95)

@@ -22,8 +22,6 @@ from torch_pccc._input.blocks import block_limit, blocks, row_blocks
 from torch_pccc._state.fields import Fields
 from torch_pccc._state.scatter import SHORT_ROW, add_rows
 
-_LEAST_RUN = 2**17
-
 
 class Units(NamedTuple):
     """Some independent units."""
@@ -66,10 +64,8 @@ class Delta:
         """Yield the z of each row, in runs of bounded size."""
         # With few classes z is several times as long as the predictions.
         limit = block_limit(batch) // (4 if batch.coding.classes < 8 and batch.preds.is_cpu else 1)
-        for rows in row_blocks(batch, limit):
-            sums = added(self.statistic.block_sums(block, by_row=True) for block in blocks(rows, limit))
-            counted = sums["count" if self.results > 1 else "positions"].T > 0
-            yield Run(rows, sums, Units(self._arranged(sums), counted))
+        for rows, sums in self._sums_by_row(batch, limit):
+            yield Run(rows, sums, self._units_of(sums))
 
     def units(self, batch: Batch) -> Iterator[Units]:
         """Yield the units of a whole input: its rows, or its clusters, which must be numbered from 0."""
@@ -77,34 +73,8 @@ class Delta:
             yield from (run.units for run in self.runs(batch))
             return
         clusters = int(batch.cluster.max()) + 1
-        # The last column counts each cluster's rows.
-        table = batch.preds.new_zeros(self.results, clusters, self.length + 1, dtype=torch.float64)
-        if self.length < SHORT_ROW:
-            table = table.view(self.results, -1, clusters).mT
-        if self.length < SHORT_ROW and batch.coding.classes > 1:  # the runs of a single column are long as they are
-            for ids, columns in self._long_runs(batch, clusters):
-                table.mT.scatter_add_(2, ids.expand_as(columns), columns)
-        else:
-            for rows, _, (z, counted) in self.runs(batch):
-                assert rows.cluster is not None
-                add_rows(table[..., :-1], rows.cluster, z)
-                add_rows(table[..., -1:], rows.cluster, counted[..., None].double())
-        yield Units(table[..., :-1], table[..., -1] > 0)
-
-    def _long_runs(self, batch: Batch, least: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the clusters of some rows, and their z and count as columns.
-
-        With as many rows as clusters, each part of a column that is fetched from memory is used several times.
-        """
-        assert batch.cluster is not None
-        length = max(least, _LEAST_RUN)
-        for start in range(0, batch.rows, length):
-            rows = batch.narrow(0, start, min(length, batch.rows - start))
-            columns, done = rows.preds.new_empty(self.results, self.length + 1, rows.rows, dtype=torch.float64), 0
-            for _, _, (z, counted) in self.runs(rows):
-                part, done = columns[..., done : done + z.shape[1]], done + z.shape[1]
-                part[:, :-1], part[:, -1] = z.mT, counted
-            yield batch.cluster[start : start + length], columns
+        sums = self.statistic.sums_by_cluster(batch, clusters)
+        yield self._added_by_cluster(batch, clusters) if sums is None else self._units_of(sums)
 
     def gradient(self, totals: Tensor) -> Tensor:
         """Return g for each estimate, shaped (results, length, estimates). It is 0 where there is no estimate."""
@@ -130,6 +100,31 @@ class Delta:
             for a, b in products:
                 products[a, b] += (z[..., spans[a]] * z[..., spans[b]]).sum(1)
         return Reading(squares, number, products)
+
+    def _added_by_cluster(self, batch: Batch, clusters: int) -> Units:
+        table = batch.preds.new_zeros(self.results, clusters, self.length, dtype=torch.float64)
+        if self.length < SHORT_ROW:
+            table = table.view(self.results, -1, clusters).mT
+        counted = table.new_zeros(self.results, clusters, dtype=torch.bool)
+        for rows, sums in self._sums_by_row(batch, block_limit(batch)):
+            assert rows.cluster is not None
+            if self.length < SHORT_ROW:  # it is added a column at a time, so the sums need not be joined first
+                for name, span in self.z_fields.spans.items():
+                    add_rows(table[..., span], rows.cluster, sums[name].T.unflatten(0, (self.results, -1)).mT)
+            else:
+                add_rows(table, rows.cluster, self._arranged(sums))
+            counted.scatter_add_(1, rows.cluster.expand(self.results, -1), self._counted(sums))
+        return Units(table, counted)
+
+    def _sums_by_row(self, batch: Batch, limit: int) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
+        for rows in row_blocks(batch, limit):
+            yield rows, added(self.statistic.block_sums(block, by_row=True) for block in blocks(rows, limit))
+
+    def _units_of(self, sums: Mapping[str, Tensor]) -> Units:
+        return Units(self._arranged(sums), self._counted(sums))
+
+    def _counted(self, sums: Mapping[str, Tensor]) -> Tensor:
+        return sums["count" if self.results > 1 else "positions"].T > 0
 
     def _arranged(self, sums: Mapping[str, Tensor]) -> Tensor:
         """Arrange matrices of (rows, classes or 1) as (results, rows, length)."""

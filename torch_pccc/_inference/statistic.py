@@ -78,6 +78,10 @@ class Statistic(ABC):
         """Return the same for one small batch, NaN on faults, if there is a shorter way than through its sums."""
         return None
 
+    def sums_by_cluster(self, batch: Batch, clusters: int) -> dict[str, Tensor] | None:
+        """Return what `block_sums` does by row, but for each cluster, if there is a shorter way than through rows."""
+        return None
+
     def limits(
         self, sums: Sums, values: dict[str, Any], spread: Uncertainty, level: float
     ) -> dict[str, tuple[Any, Any]]:

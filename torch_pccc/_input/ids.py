@@ -1,17 +1,20 @@
 """Ids of any type, such as those of patients or sites, numbered from 0."""
 
+import sys
 from collections import defaultdict
 from itertools import count
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torch_pccc._input import text_words
 from torch_pccc._input.arrays import as_array, as_tensor
 from torch_pccc._input.labels import holds_numbers
+from torch_pccc._input.text_words import Words
 
 Codes = NDArray[np.int64]
-Words = NDArray[np.uint64]
 
 # Odd numbers whose products spread any pattern of bits over the highest ones.
 _MULTIPLIERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93)
@@ -21,7 +24,8 @@ _LEAST_HASHED = 2**12
 
 def numbered(name: str, data: Any) -> Codes:
     """Number the distinct values of `data` from 0, in no particular order. Return each entry's number."""
-    return _numbered(name, _as_ids(name, data))
+    codes = _of_column(data) if length_hint(data) >= _LEAST_HASHED else None
+    return _numbered(name, _as_ids(name, data)) if codes is None else codes
 
 
 def factorise(name: str, data: Any) -> tuple[Codes, NDArray[Any]]:
@@ -29,6 +33,20 @@ def factorise(name: str, data: Any) -> tuple[Codes, NDArray[Any]]:
     array = _as_ids(name, data)
     codes = _numbered(name, array)
     return codes, array.ravel().take(_an_entry_of_each(codes.ravel()))
+
+
+def _of_column(column: Any) -> Codes | None:
+    """Number a table's column of categories or text, if none is missing, without making an object of each entry."""
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    if pandas and isinstance(getattr(column, "dtype", None), pandas.CategoricalDtype) and not column.isna().any():
+        return _of_words(pandas.Categorical(column).codes.astype(np.uint64))
+    if polars and isinstance(column, polars.Series) and not column.null_count():
+        if column.dtype in (polars.Categorical, polars.Enum):
+            return _of_words(column.to_physical().to_numpy().astype(np.uint64))
+        if column.dtype == polars.String:
+            codes = _of_words(column.hash().to_numpy())
+            return codes if column.gather(_an_entry_of_each(codes)).gather(codes).equals(column) else None
+    return _of_several_words(text_words.of_column(column))
 
 
 def _as_ids(name: str, data: Any) -> NDArray[Any]:
@@ -41,14 +59,25 @@ def _as_ids(name: str, data: Any) -> NDArray[Any]:
 
 
 def _numbered(name: str, array: NDArray[Any]) -> Codes:
-    flat, kind = array.ravel(), array.dtype.kind
-    if kind in "iuUS" and flat.size >= _LEAST_HASHED:  # none of these can be missing
-        codes = _of_text(flat) if kind in "US" else _of_words(flat.astype(np.int64, copy=False).view(np.uint64))[0]
-        return codes.reshape(array.shape)
-    values, codes = _by_dictionary(flat) if kind in "OT" else np.unique(flat, return_inverse=True)
-    if (values != values).any() or (values.dtype == object and np.equal(values, np.array(None)).any()):
-        raise ValueError(f"`{name}` has missing values. Give every row one, or leave those rows out.")
+    flat = array.ravel()
+    codes = _of_several_words(_words_of(flat)) if flat.size >= _LEAST_HASHED else None
+    if codes is None:
+        values, codes = _by_dictionary(flat) if flat.dtype.kind in "OT" else np.unique(flat, return_inverse=True)
+        if (values != values).any() or (values.dtype == object and np.equal(values, np.array(None)).any()):
+            raise ValueError(f"`{name}` has missing values. Give every row one, or leave those rows out.")
     return codes.reshape(array.shape)
+
+
+def _words_of(ids: NDArray[Any]) -> list[Words] | None:
+    """Return words that are equal exactly where the ids are, if there are such words and no id is missing."""
+    kind = ids.dtype.kind
+    if kind in "USO":
+        return text_words.of_objects(ids.tolist()) if kind == "O" else text_words.of_fixed_width(ids)
+    if kind in "biu":
+        return [ids.astype(np.int64, copy=False).view(np.uint64)]
+    if kind in "fmM" and ids.itemsize == 8 and not np.isnan(ids).any():
+        return [(ids + 0.0 if kind == "f" else ids).view(np.uint64)]  # adding 0 turns −0 into 0
+    return None
 
 
 def _an_entry_of_each(codes: Codes) -> Codes:
@@ -63,56 +92,57 @@ def _by_dictionary(objects: NDArray[Any]) -> tuple[NDArray[Any], Codes]:
     return np.fromiter(numbering, object, len(numbering)), codes
 
 
-def _of_text(text: NDArray[Any]) -> Codes:
-    """Number text of a fixed width by a hash of its bytes, and make sure that no two ids shared one."""
-    hashes, *others = _words_of(text)
+def _of_several_words(words: list[Words] | None) -> Codes | None:
+    """Number ids by a hash of their words. Return None if two ids shared one."""
+    if words is None:
+        return None
+    hashes, *others = words
     for word in others:
         hashes = (hashes ^ (hashes >> np.uint64(29))) * np.uint64(_MULTIPLIERS[1]) + word
-    codes, entries = _of_words(hashes)
+    codes = _of_words(hashes)
     # With equal hashes and equal other words, the first words are equal too.
-    collides = any((word.take(entries).take(codes) != word).any() for word in others)
-    return _by_dictionary(text)[1] if collides else codes
+    return None if any(_differs_from_its_slot(word, codes, codes.max() + 1).any() for word in others) else codes
 
 
-def _words_of(text: NDArray[Any]) -> list[Words]:
-    """Return each id's first eight bytes, its next eight and so on, with one byte to a character where that will do."""
-    characters = text.view(np.uint8 if text.dtype.kind == "S" else np.uint32).reshape(len(text), -1)
-    # Reducing long rows is far quicker than reducing short ones.
-    whole = len(text) - len(text) % 64
-    long_rows = characters[:whole].reshape(-1, 64 * characters.shape[1])
-    used = np.vstack([np.bitwise_or.reduce(long_rows, 0).reshape(64, -1), characters[whole:]]).max(0)
-    width, narrowest = np.flatnonzero(used).max(initial=0) + 1, np.min_scalar_type(used.max())
-    packed = np.zeros((len(text), -(-width * narrowest.itemsize // 8)), np.uint64)
-    packed.view(narrowest)[:, :width] = characters[:, :width]
-    return list(packed.T)
+def _of_words(words: Words) -> Codes:
+    signed = words.view(np.int64)
+    least, most = int(signed.min()), int(signed.max())
+    if most - least < 2 * len(words):
+        return _of_slots(signed - least, most - least + 1)
+    return _of_slots(*_hashed(words))
 
 
-def _of_words(words: Words) -> tuple[Codes, Codes]:
-    """Return each entry's number, and for each number the index of an entry that has it."""
-    least = words.view(np.int64).min()
-    size = int(words.view(np.int64).max()) - int(least) + 1
-    is_dense = size <= 2 * len(words)
-    if is_dense:
-        slots = words.view(np.int64) - least
-    else:
-        bits = (len(words) - 1).bit_length()
-        mixed = words * np.uint64(_MULTIPLIERS[0])
-        mixed >>= np.uint64(64 - bits)
-        slots, size = mixed.view(np.int64), 2**bits
-    owners: NDArray[Any] = np.full(size, -1, np.int32 if len(words) < 2**31 else np.int64)
-    owners[slots] = np.arange(len(words), dtype=owners.dtype)
-    taken = np.flatnonzero(owners >= 0)
-    rows = owners.take(taken).astype(np.int64)
-    owners[taken] = np.arange(len(taken), dtype=owners.dtype)
-    codes = owners.take(slots).astype(np.int64)
-    if is_dense:
-        return codes, rows
+def _of_slots(slots: Codes, size: int) -> Codes:
+    """Number the slots that are taken. `slots` is overwritten."""
+    is_taken = np.zeros(size, bool)
+    is_taken[slots] = True
+    taken = np.flatnonzero(is_taken)
+    if len(taken) == size:
+        return slots
+    numbers = np.empty(size, np.int32 if size < 2**31 else np.int64)
+    numbers[taken] = np.arange(len(taken))
+    slots[:] = numbers.take(slots, mode="clip")  # which is quicker than the default, that checks each index
+    return slots
 
-    # Ids that found their slot taken by another are numbered in a round of their own.
-    left = np.flatnonzero(words.take(rows).take(codes) != words)
+
+def _hashed(words: Words) -> tuple[Codes, int]:
+    """Return a slot for each word that no other word shares, and the number of slots."""
+    bits = (len(words) - 1).bit_length()
+    mixed = words * np.uint64(_MULTIPLIERS[0])
+    mixed >>= np.uint64(64 - bits)
+    slots = mixed.view(np.int64)
+    # Words that found their slot taken by another get further slots, in a round of their own.
+    left = np.flatnonzero(_differs_from_its_slot(words, slots, 2**bits))
     if len(left) < _LEAST_HASHED or 2 * len(left) > len(words):
-        _, more_rows, more_codes = np.unique(words.take(left), return_index=True, return_inverse=True)
+        further, size = np.unique(words.take(left), return_inverse=True)[1], len(left)
     else:
-        more_codes, more_rows = _of_words(words.take(left) * np.uint64(_MULTIPLIERS[2]))
-    codes[left] = more_codes + len(rows)
-    return codes, np.concatenate([rows, left.take(more_rows)])
+        further, size = _hashed(words.take(left) * np.uint64(_MULTIPLIERS[2]))
+    slots[left] = further + 2**bits
+    return slots, 2**bits + size
+
+
+def _differs_from_its_slot(words: Words, slots: Codes, size: int) -> NDArray[np.bool_]:
+    """Let each slot keep one of the words that are sent to it, and mark the entries with another."""
+    kept = np.empty(size, np.uint64)
+    kept[slots] = words
+    return kept.take(slots, mode="clip") != words  # type: ignore[no-any-return]

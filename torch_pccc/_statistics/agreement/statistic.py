@@ -18,7 +18,7 @@ from torch_pccc._statistics.agreement import estimate
 from torch_pccc._statistics.agreement.limits import agreement_limits
 from torch_pccc._statistics.agreement.options import Options
 from torch_pccc._statistics.agreement.record import Agreement
-from torch_pccc._statistics.agreement.tricks import in_place, narrow_logits, one_step, sound_rows
+from torch_pccc._statistics.agreement.tricks import in_place, narrow_logits, one_step, sound_rows, two_outcomes
 
 
 class AgreementStatistic(Statistic):
@@ -107,6 +107,11 @@ class AgreementStatistic(Statistic):
     def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
         fits = self._takes_pooled_tricks(batch) and one_step.fits(batch, self.rules)
         return one_step.scores(batch, self.rules, self.options) if fits else None
+
+    def sums_by_cluster(self, batch: Batch, clusters: int) -> dict[str, Tensor] | None:
+        return (
+            two_outcomes.sums_by_cluster(batch, self.rules, clusters) if two_outcomes.fits(batch, self.rules) else None
+        )
 
     def _takes_tricks(self, batch: Batch) -> bool:
         return self.options.costs is None and not batch.needs_gradient and not only_operations_count()

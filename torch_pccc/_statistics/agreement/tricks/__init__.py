@@ -8,5 +8,5 @@ None is needed for a right result, and none has a gradient. `AgreementStatistic`
 | `narrow_logits.py` | Large batches of multiclass logits without weights, on an accelerator |
 | `in_place.py` | Anything but ordered classes, also row by row for intervals |
 
-`one_step.py` gives the value of a small batch without its sums.
+`one_step.py` gives the value of a small batch without its sums, and `two_outcomes.py` the sums of binary clusters.
 """

@@ -1,0 +1,82 @@
+"""Text ids as 64-bit words: each id's first eight bytes, its next eight and so on. Equal ids have equal words.
+
+Words are hashed and compared a whole column at a time, where Python strings would go through a dictionary one by one.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torch_pccc._input.arrays import as_tensor
+
+Words = NDArray[np.uint64]
+
+# For each number of bytes that an id has in a word, the rest set to 0xFF, which UTF-8 never holds.
+_PADDING = np.frombuffer(b"".join(bytes(used).ljust(8, b"\xff") for used in range(9)), np.uint64)
+# Every id takes as many words as the longest. So they are not used if that is this many times the mean, or more.
+_MOST_WASTE = 8
+
+
+def of_column(column: Any) -> list[Words] | None:
+    """Return the words of a list of strings, an Arrow column of text, or a pandas column that is stored as one."""
+    if isinstance(column, list | tuple):
+        return of_objects(column)
+    pyarrow = sys.modules.get("pyarrow")
+    if pyarrow and getattr(getattr(column, "dtype", None), "storage", None) == "pyarrow":
+        column = pyarrow.array(column)
+    if not (pyarrow and isinstance(column, pyarrow.Array | pyarrow.ChunkedArray)):
+        return None
+    if column.type not in (pyarrow.string(), pyarrow.large_string()) or column.null_count:
+        return None
+    column = column.cast(pyarrow.large_string())
+    column = column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
+    _, offsets, text = column.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
+    return _of_pieces(bytes(text[edges[0] : edges[-1]]), edges[:-1] - edges[0], np.diff(edges))
+
+
+def of_objects(objects: Sequence[Any]) -> list[Words] | None:
+    """Return the words of some Python objects, if they are all strings without a NUL character."""
+    try:
+        text = "\0".join(objects).encode(errors="surrogatepass")
+    except TypeError:
+        return None
+    ends = np.append(np.flatnonzero(np.frombuffer(text, np.uint8) == 0), len(text))
+    if len(ends) != len(objects):
+        return None
+    starts = np.zeros_like(ends)
+    np.add(ends[:-1], 1, out=starts[1:])
+    return _of_pieces(text, starts, np.subtract(ends, starts, out=ends))
+
+
+def of_fixed_width(text: NDArray[Any]) -> list[Words]:
+    """Return the words of a vector of NumPy's text or bytes, with one byte to a character where that will do."""
+    characters = text.view(np.uint8 if text.dtype.kind == "S" else np.int32).reshape(len(text), -1)
+    # Reducing long rows is far quicker than reducing short ones.
+    whole = len(text) - len(text) % 64
+    long_rows = characters[:whole].reshape(-1, 64 * characters.shape[1])
+    used = np.bitwise_or.reduce(np.vstack([np.bitwise_or.reduce(long_rows).reshape(64, -1), characters[whole:]]))
+    narrowest = np.dtype(np.uint8 if 0 <= used.min() <= used.max() < 256 else np.int32)
+    words = -(-(np.flatnonzero(used).max(initial=0) + 1) * narrowest.itemsize // 8)
+    packed = np.zeros((len(text), words), np.uint64)
+    width = min(characters.shape[1], 8 * words // narrowest.itemsize)
+    torch.from_numpy(packed.view(narrowest)[:, :width]).copy_(as_tensor("ids", characters[:, :width]))  # on threads
+    return list(packed.T)
+
+
+def _of_pieces(text: bytes, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[Words] | None:
+    longest = max(1, int(lengths.max()))
+    if longest >= _MOST_WASTE * (len(text) / len(starts) + 8):
+        return None
+    # Each entry of this view is the eight bytes from one place on.
+    from_each_byte: Words = np.ndarray(len(text) + longest, np.uint64, text + bytes(longest + 8), strides=(1,))
+    words = []
+    for skipped in range(0, longest, 8):
+        word = from_each_byte[skipped:][starts]
+        word |= _PADDING.take(lengths - skipped if skipped else lengths, mode="clip")
+        words.append(word)
+    return words
