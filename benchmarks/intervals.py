@@ -53,4 +53,4 @@ def clusters(device, rng):
     }
     for name, plain in forms.items():
         for kind, cluster in (ids | columns if name.startswith("binary") else ids).items():
-            yield race(f"{name}, {kind} ids", partial(plain, cluster=cluster), {"plain": plain}, rounds=3)
+            yield race(f"{name}, {kind} ids", partial(plain, cluster=cluster), {"plain": plain}, rounds=9)

@@ -35,7 +35,16 @@ COLUMNS = {
     "Polars categories": lambda text: pl.Series(text, dtype=pl.Categorical),
 }
 FURTHER_TEXTS = {
-    "prefixes": ["", "a", "abcdefgh", "abcdefghi", "abcdefghabcdefgh", "abcdefgh "],
+    "prefixes": [
+        "",
+        "a",
+        "abcdefgh",
+        "abcdefghi",
+        "abcdefghabcdefgh",
+        "abcdefgh ",
+        "patient 12",
+        "patient 12 and more",
+    ],
     "beyond ASCII": ["ÿ", "ÿÿÿÿ", "Ł", "😀", "é", "e\u0301"],
     "one very long": ["x" * 100_000, "x" * 100_001],
 }
@@ -54,7 +63,7 @@ def check_text(column, text):
 
 
 def many_texts():
-    return [f"patient {number}" for number in np.random.default_rng(0).integers(3000, size=9000)]
+    return [f"patient {number}" for number in np.random.default_rng(0).integers(3000, size=20_000)]
 
 
 @pytest.mark.parametrize("distinct", [3, 5000, 100_000])

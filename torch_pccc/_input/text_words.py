@@ -19,6 +19,8 @@ Words = NDArray[np.uint64]
 _PADDING = np.frombuffer(b"".join(bytes(used).ljust(8, b"\xff") for used in range(9)), np.uint64)
 # Every id takes as many words as the longest. So they are not used if that is this many times the mean, or more.
 _MOST_WASTE = 8
+# So many strings and their bytes stay in the cache.
+_RUN = 2**14
 
 
 def of_column(column: Any) -> list[Words] | None:
@@ -41,16 +43,16 @@ def of_column(column: Any) -> list[Words] | None:
 
 def of_objects(objects: Sequence[Any]) -> list[Words] | None:
     """Return the words of some Python objects, if they are all strings without a NUL character."""
-    try:
-        text = "\0".join(objects).encode(errors="surrogatepass")
-    except TypeError:
+    runs = []
+    for start in range(0, len(objects), _RUN):
+        if (words := _of_run(objects[start : start + _RUN])) is None:
+            return None
+        runs.append(words)
+    most = max(map(len, runs))
+    if most * len(runs) >= _MOST_WASTE * sum(map(len, runs)):
         return None
-    ends = np.append(np.flatnonzero(np.frombuffer(text, np.uint8) == 0), len(text))
-    if len(ends) != len(objects):
-        return None
-    starts = np.zeros_like(ends)
-    np.add(ends[:-1], 1, out=starts[1:])
-    return _of_pieces(text, starts, np.subtract(ends, starts, out=ends))
+    padded = [words + [np.full_like(words[0], _PADDING[0])] * (most - len(words)) for words in runs]
+    return list(map(np.concatenate, zip(*padded, strict=True)))
 
 
 def of_fixed_width(text: NDArray[Any]) -> list[Words]:
@@ -66,6 +68,19 @@ def of_fixed_width(text: NDArray[Any]) -> list[Words]:
     width = min(characters.shape[1], 8 * words // narrowest.itemsize)
     torch.from_numpy(packed.view(narrowest)[:, :width]).copy_(as_tensor("ids", characters[:, :width]))  # on threads
     return list(packed.T)
+
+
+def _of_run(objects: Sequence[Any]) -> list[Words] | None:
+    try:
+        text = "\0".join(objects).encode(errors="surrogatepass")
+    except TypeError:
+        return None
+    ends = np.append(np.flatnonzero(np.frombuffer(text, np.uint8) == 0), len(text))
+    if len(ends) != len(objects):
+        return None
+    starts = np.zeros_like(ends)
+    np.add(ends[:-1], 1, out=starts[1:])
+    return _of_pieces(text, starts, np.subtract(ends, starts, out=ends))
 
 
 def _of_pieces(text: bytes, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[Words] | None:
