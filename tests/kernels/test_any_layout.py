@@ -14,7 +14,7 @@ from torch_pccc._input.rules import checked_rules
 from torch_pccc._kernels import dispatch
 from torch_pccc._statistics.agreement.options import checked_options
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
-from torch_pccc._statistics.agreement.tricks import narrow_logits, one_step, sound_rows
+from torch_pccc._statistics.agreement.tricks import few_classes, many_classes, narrow_logits, one_step, sound_rows
 from torch_pccc._statistics.calibration import options as calibration
 from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumulator, add_batch
 
@@ -23,7 +23,7 @@ def drawn(seed, tasks=("binary", "multiclass", "multiclass", "multilabel"), faul
     """Return a batch and its rules. A third of the batches have one wrong entry."""
     rng = random.Random(seed)
     task, logits = rng.choice(tasks), rng.random() < 0.5
-    classes, positions = rng.choice([2, 3, 7, 16, 17, 40, 130]), rng.choice([(), (), (3,), (5, 7), (40,)])
+    classes, positions = rng.choice([2, 3, 7, 12, 16, 17, 40, 130]), rng.choice([(), (), (3,), (5, 7), (40,)])
     rows = rng.choice([1, 2, 15, 33] if positions else [2, 15, 16, 200, 700])
     dtype = rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16])
     p, y = draw(task, rows, classes, positions, seed, logits, dtype=dtype)
@@ -116,9 +116,10 @@ def test_the_passes_of_multiclass_ranking(seeds, monkeypatch):
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("narrow_from", [0, 2**16])
 def test_sound_rows(narrow_from, monkeypatch):
-    monkeypatch.setattr(sound_rows, "LEAST_IN_FLOAT32", narrow_from)
-    monkeypatch.setattr(sound_rows, "_THREAD_WORK", 100)
-    monkeypatch.setattr(sound_rows, "_MOST_ROWS", 77)
+    monkeypatch.setattr(many_classes, "LEAST_IN_FLOAT32", narrow_from)
+    for way in (few_classes, many_classes):
+        monkeypatch.setattr(way, "THREAD_WORK", 100)
+        monkeypatch.setattr(way, "BLOCK", 600 if way is few_classes else 5000)
     cases = [case for seed in range(900) if sound_rows.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
     assert len(cases) > 100
     for batch, rules in cases:

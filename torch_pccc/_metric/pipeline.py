@@ -20,6 +20,7 @@ from torch_pccc._metric.life import Life, Phase, progress
 from torch_pccc._metric.routine import Routine
 from torch_pccc._metric.stream import StepValues, Stream
 from torch_pccc._state.accumulator import Accumulator, Record
+from torch_pccc._state.backlog import is_small
 
 Inputs = tuple[Data, Data, Data | None, Data | None]
 """Predictions, labels, weights and cluster ids."""
@@ -211,7 +212,7 @@ class Pipeline(Generic[Record]):
             self._routine = None
         elif self._routine is None or not self._routine.familiar.fits(preds, target, weight):
             familiar = Familiar.of((preds, target, weight), whole_batch, arrangement)
-            self._routine = None if familiar is None else Routine(familiar)
+            self._routine = None if familiar is None else Routine(familiar, is_small(whole_batch))
 
     def _step_values(
         self, batch: Batch | None, doubts: dict[str, Tensor | bool], channel: Channel | None

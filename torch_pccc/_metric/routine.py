@@ -4,23 +4,24 @@ from typing import Any
 
 from torch_pccc._input.familiar import Familiar
 from torch_pccc._state.accumulator import Accumulator, Adder
-from torch_pccc._state.backlog import Shelf, Tensors, is_small
+from torch_pccc._state.backlog import Shelf, Tensors
 
 # A shelf is made for a form that has waited this often.
 _WAITS_BEFORE_A_SHELF = 8
+_RAREST_LOOK = 32
 
 
 class Routine:
     """A familiar form, and the way in which batches of it are added: by a kernel, through the backlog, or at once."""
 
-    def __init__(self, familiar: Familiar) -> None:
+    def __init__(self, familiar: Familiar, waits: bool) -> None:
         self.familiar = familiar
         self.is_new = True  # until the form comes again; a loop whose shapes vary should pay for no planning
-        self.waits = is_small(familiar.size, familiar.is_cpu)
+        self.waits = waits
         self.adder: Adder | None = None
         self.should_look_for_kernel = True
         self._shelf: Shelf | None = None
-        self._times_waited = 0
+        self._times_waited = self._times_without = 0
 
     def look_for_kernel(self, accumulator: Accumulator[Any, Any], tensors: Tensors) -> None:
         """Take the accumulator's adder for this form, if it has one by now."""
@@ -29,6 +30,11 @@ class Routine:
             self.adder = accumulator.adder_for(self.familiar.batch(*tensors).detached())
         if self.adder is not None:
             self._shelf = None
+
+    def note_work_without_kernel(self) -> None:
+        """Such work may have made a kernel worth loading. Asking costs a tenth of a small sum, so it gets rarer."""
+        self._times_without += 1
+        self.should_look_for_kernel = self._times_without.bit_count() == 1 or not self._times_without % _RAREST_LOOK
 
     def shelf_for(self, tensors: Tensors) -> Shelf | None:
         """Return where an input that is about to wait should be kept, if this form has earned a place of its own."""

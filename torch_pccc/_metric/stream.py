@@ -59,7 +59,7 @@ class Stream(Generic[Record]):
     def add(self, batch: Batch) -> None:
         """Add a batch with no graph behind it."""
         batch = self._received(batch)
-        if is_small(batch.size, batch.preds.is_cpu):
+        if is_small(batch):
             self._let_wait(batch)
         else:
             self._state = self.accumulator.add(self._own_state(), batch)
@@ -81,7 +81,7 @@ class Stream(Generic[Record]):
             self._let_wait_routinely(routine, tensors)
         else:
             self._state = self.accumulator.add(self._own_state(), routine.familiar.batch(*tensors).detached())
-            routine.should_look_for_kernel = True  # that work may have made one worth loading
+            routine.note_work_without_kernel()
 
     def step(self, batch: Batch) -> StepValues:
         """Add a batch, and return its own values."""
@@ -94,7 +94,7 @@ class Stream(Generic[Record]):
             alone = self.accumulator.empty(self.device)
             if routine.adder(alone, *tensors):
                 return self._merged_as_step(alone)
-        routine.should_look_for_kernel = True
+        routine.note_work_without_kernel()
         return self._stepped(routine.familiar.batch(*tensors).detached())
 
     def show_class_axis(self, axis: int) -> None:
@@ -231,7 +231,7 @@ class Stream(Generic[Record]):
     def _stepped(self, batch: Batch) -> StepValues:
         """A small batch waits if its headline can be had without its whole state."""
         accumulator, quick = self.accumulator, self.accumulator.for_headline
-        small = is_small(batch.size, batch.preds.is_cpu)
+        small = is_small(batch)
         state_dwarfs_it = isinstance(accumulator, Additive) and batch.size < accumulator.fields.size
         headline = accumulator.headline_of_batch(batch) if small else None
         if headline is None and quick is not accumulator and (small or state_dwarfs_it):
@@ -270,7 +270,7 @@ class Stream(Generic[Record]):
         self._backlog.put_familiar(routine.familiar, tensors, routine.shelf_for(tensors))
         if self._backlog.full:
             self._flush()
-            routine.should_look_for_kernel = True
+            routine.note_work_without_kernel()
 
     def _flush(self) -> None:
         if self._backlog:

@@ -12,16 +12,16 @@ from torch_pccc._input.familiar import Familiar
 
 # In elements: the largest batch that waits, and how much may wait in all. Copying a larger batch would cost more than
 # it saves. An accelerator copies quickly and launches slowly.
-CPU_BATCH, CPU_TOTAL = 2**18, 2**20
+CPU_BATCH, CPU_TOTAL = 2**17, 2**19
 DEVICE_BATCH, DEVICE_TOTAL = 2**21, 2**24
 MOST_BATCHES = 256
 
 Tensors = tuple[Tensor, Tensor, Tensor | None]
 
 
-def is_small(size: int, is_cpu: bool) -> bool:
-    """Whether a batch of this many elements should wait."""
-    return size <= (CPU_BATCH if is_cpu else DEVICE_BATCH)
+def is_small(batch: Batch) -> bool:
+    """Whether a batch should wait. A label has twice the bytes of a prediction, which tells with few classes."""
+    return batch.size + 2 * batch.target.numel() <= (CPU_BATCH if batch.preds.is_cpu else DEVICE_BATCH)
 
 
 class Shelf:

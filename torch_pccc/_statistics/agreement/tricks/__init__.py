@@ -4,7 +4,7 @@ None is needed for a right result, and none has a gradient. `AgreementStatistic`
 
 | File | Takes |
 |---|---|
-| `sound_rows.py` | Rows without weights on the CPU, if they have no faults |
+| `sound_rows.py` | Faultless rows without weights on the CPU. `few_classes.py` and `many_classes.py` sum them |
 | `narrow_logits.py` | Large batches of multiclass logits without weights, on an accelerator |
 | `in_place.py` | Anything but ordered classes, also row by row for intervals |
 

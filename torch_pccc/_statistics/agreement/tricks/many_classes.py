@@ -1,0 +1,103 @@
+"""One sound block of multiclass rows that are long enough to fill vectors, with no one-hot matrix.
+
+Each operation gives every thread the same rows as the last, so that they stay in that thread's cache.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
+from torch_pccc._state.scratch import SCRATCH_BYTES, carved, remembered
+from torch_pccc._state.threads import threads_for
+from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
+
+BLOCK = SCRATCH_BYTES // 8
+# PyTorch starts no thread for fewer elements than this.
+THREAD_WORK = 2**15
+# With fewer classes than this, the error of PyTorch's softmax cannot matter to the sum of each class.
+_LEAST_RESCALED = 2048
+# Rows may be summed in float32 here. So one that is this near a limit is left to the definition.
+_ROUNDING = 1e-4
+
+
+class BlockSums(NamedTuple):
+    """The sums that do not follow from the number of rows. NaN predictions show in `rr`."""
+
+    r: Any
+    y: Any
+    rr: float
+    ry: float
+
+
+class _Room(NamedTuple):
+    matrix: Tensor
+    flat: Tensor
+    minus_ones: Tensor
+    row_starts: Any
+
+
+@remembered
+def _room(rows: int, classes: int, dtype: Any) -> _Room:
+    (matrix,) = carved(((rows, classes), dtype))
+    minus_ones = matrix.new_full((), -1).expand(rows, 1)
+    return _Room(matrix, matrix.view(-1), minus_ones, np.arange(0, rows * classes, classes))
+
+
+def of_classes(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
+    """Sum multiclass rows, unless they may have faults."""
+    indices = labels.numpy()
+    if indices.view(np.uint64).max() >= x.shape[1]:  # as an unsigned number, a negative label is a huge one
+        return None
+    return _of_logits(x, indices) if from_logits else _of_probabilities(x, labels, indices)
+
+
+def are_probability_vectors(p: Tensor, least: float, row_sums: Tensor) -> bool:
+    """Whether rows are known to be sound, given their least entry and their sums."""
+    low, high = (extreme.item() for extreme in row_sums.aminmax())
+    if not (least >= LOWEST and low >= 1 - SUM_SLACK + _ROUNDING and high <= 1 + SUM_SLACK - _ROUNDING):
+        return False
+    # An entry can pass the sum of its row only by as much as the others are below 0.
+    return high - p.shape[1] * min(least, 0) <= HIGHEST - _ROUNDING or p.amax().item() <= HIGHEST
+
+
+def _of_probabilities(p: Tensor, labels: Tensor, indices: Any) -> BlockSums | None:
+    if not are_probability_vectors(p, p.amin().item(), p.sum(1)):
+        return None
+    r, flat_r, minus_ones, _ = _room(*p.shape, float)
+    column = labels.view(-1, 1)
+    ry = r.copy_(p).scatter_add_(1, column, minus_ones).gather(1, column).sum().item()
+    return BlockSums(_by_class(r), np.bincount(indices, minlength=p.shape[1]), flat_r.dot(flat_r).item(), ry)
+
+
+def _of_logits(x: Tensor, labels: Any) -> BlockSums:
+    """With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label)."""
+    rows, classes = x.shape
+    others, _, _, row_starts = _room(rows, classes, np.float32 if x.itemsize == 4 else float)
+    torch.softmax(x, 1, out=others)
+    others = others if rows * classes >= LEAST_IN_FLOAT32 else others.double()
+    entries, places = others.numpy().ravel(), row_starts + labels
+    own = entries.take(places).astype(np.float64, copy=False)
+    entries[places] = 0
+
+    # The float32 total inside `softmax` loses the tail of a large vocabulary, and this one does not.
+    rest = others.sum(1).numpy()
+    scale = 1 / (own + rest)
+    miss, lengths = rest * scale, torch.linalg.vector_norm(others, dim=1).numpy() * scale
+    if classes >= _LEAST_RESCALED:
+        others.mul_(torch.from_numpy(scale.astype(entries.dtype))[:, None])
+    r = _by_class(others) - np.bincount(labels, miss, classes)
+    return BlockSums(r, np.bincount(labels, minlength=classes), (miss * miss + lengths * lengths).sum(), -miss.sum())
+
+
+def _by_class(p: Tensor) -> Any:
+    """Sum over the rows. Left to itself, PyTorch would give each thread some columns."""
+    rows, classes = p.shape
+    threads = threads_for(rows * classes, THREAD_WORK)
+    even = rows - rows % threads
+    if threads == 1 or rows < 4 * threads:
+        return p.sum(0).numpy()
+    by_thread = (p if even == rows else p[:even]).view(threads, -1, classes).sum(1).numpy().sum(0, np.float64)
+    return by_thread if even == rows else by_thread + p.numpy()[even:].sum(0, np.float64)
