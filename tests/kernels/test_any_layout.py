@@ -161,3 +161,15 @@ def test_one_step_of_a_constant_or_perfect_forecast():
     assert PCCC("binary")(torch.rand(7), torch.ones(7, dtype=torch.int64)) == 0
     assert PCCC("binary")(torch.tensor([1.0, 0, 0]), torch.tensor([1, 0, 0])) == 1
     assert PCCC("binary")(torch.ones(3), torch.ones(3, dtype=torch.int64)).isnan()
+
+
+@pytest.mark.parametrize("classes", [1, 3, 20])
+def test_a_large_block_of_equal_rows_keeps_twelve_digits(classes, monkeypatch):
+    """Equal terms round the same way each time, so the errors of one long sum would not cancel."""
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", math.inf)
+    rows, task = 2**20 // classes, "binary" if classes == 1 else "multiclass"
+    for seed in range(8):
+        p = draw(task, 1, classes, seed=seed, dtype=torch.float32)[0]
+        expected = (p.double() - (torch.arange(classes) == 1).double()).square().sum()
+        labels = torch.full((rows,), min(classes - 1, 1))
+        close(functional.brier_score(p.expand(rows, *p.shape[1:]).contiguous(), labels, task), expected, 1e-13)

@@ -1,10 +1,10 @@
 """One sound block of binary input, or of so few classes that a row would not fill a vector.
 
-Each thread gets a share of the rows, with the predictions of each class side by side. Every operation then runs along
-whole vectors, and reads only what its own thread wrote.
+The rows are cut into runs, and in each the predictions of a class lie side by side. Every operation then goes along
+whole vectors, and each thread reads only the runs that it wrote.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,77 +14,83 @@ from torch_pccc._input.extremes import known_within
 from torch_pccc._input.faults import HIGHEST, LOWEST
 from torch_pccc._state.scratch import carved, remembered
 from torch_pccc._state.threads import threads_for
-from torch_pccc._statistics.agreement.tricks.many_classes import THREAD_WORK, BlockSums, are_probability_vectors
+from torch_pccc._statistics.agreement.tricks.many_classes import RUN, THREAD_WORK, BlockSums, are_probability_vectors
 
 BLOCK = 2**18
 # The float32 total inside `softmax` can lose a rounding for each class, which beyond this many must be put right.
 _MOST_UNSCALED = 8
 
 
-def fits(classes: int, from_logits: bool) -> bool:
-    """Whether this is the quicker way. Along short rows, PyTorch's softmax is slower still than its sums."""
-    return classes <= (15 if from_logits else 9)
-
-
 class _Room(NamedTuple):
-    """Scratch, shaped (shares, classes or 1, rows of a share) unless it is flat."""
+    """Views of the scratch. Most are shaped (runs, classes or 1, rows of a run)."""
 
+    step: int  # from the first row of one run to that of the next
     r: Tensor
     y: Tensor
-    flat_r: Tensor
-    flat_y: Tensor
     line: Tensor
-    narrow: Tensor
-    classes: Tensor
+    narrow: Tensor  # in float32
+    both: Tensor  # r and y, on a further axis after the runs
+    overlap: Tensor | None  # the end of each run, if the next holds those rows too
+    factors: tuple[Tensor, Tensor]  # whose product is r·r and r·y
+    class_indices: Tensor
+
+
+def fits(classes: int, from_logits: bool) -> bool:
+    """Whether this is the quicker way. Along short rows, PyTorch's softmax is slower still than its sums."""
+    return classes < (16 if from_logits else 10)
+
+
+def block_sums(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
+    """Sum some rows, unless they may have faults."""
+    rows, classes = x.shape
+    room = _room(rows, classes, threads_for(rows * classes, THREAD_WORK))
+    _, r, y, line, _, both, overlap, factors, class_indices = room
+    if not _fill_with_probabilities(room, x, from_logits):
+        return None
+    labels = labels.as_strided(line.shape, (room.step, 1, 1))
+    if classes == 1:
+        y.copy_(labels)
+    else:
+        torch.eq(line.copy_(labels), class_indices, out=y)
+    r.sub_(y)
+    if overlap is not None:
+        overlap.zero_()
+    r_sums, counts = both.sum(3).numpy().sum(0)
+    if classes == 1:  # of all integers, only 0 and 1 are no smaller than their squares
+        labels_are_sound = np.square(torch.linalg.vector_norm(y, dim=2).numpy()).sum() - counts[0] < 1
+    else:  # a wrong label sets no class
+        labels_are_sound = counts.sum() == rows
+    return BlockSums(r_sums, counts, *torch.bmm(*factors).numpy().sum((0, 1))) if labels_are_sound else None
+
+
+def _fill_with_probabilities(room: _Room, x: Tensor, from_logits: bool) -> bool:
+    """Put them into `r`, and return whether they are sound."""
+    r, classes = room.r, x.shape[1]
+    runs = x.as_strided(r.shape, (room.step * classes, 1, classes))
+    if not from_logits:
+        r.copy_(runs)
+        if classes == 1:
+            return known_within(x, LOWEST, HIGHEST)
+        return are_probability_vectors(x, torch.sum(r, 1, keepdim=True, out=room.line))
+    if x.itemsize == 8:
+        r.copy_(runs.sigmoid() if classes == 1 else runs.softmax(1))
+    elif classes == 1:
+        r.copy_(torch.sigmoid(runs, out=room.narrow))
+    else:
+        r.copy_(torch.softmax(room.narrow.copy_(runs), 1, out=room.narrow))
+        if classes > _MOST_UNSCALED:
+            r.div_(torch.sum(r, 1, keepdim=True, out=room.line))
+    return True
 
 
 @remembered
-def _room(shares: int, classes: int, rows: int) -> _Room:
-    full = shares, classes, rows
-    r, y, line, narrow = carved((full, float), (full, float), ((shares, 1, rows), float), (full, np.float32))
-    return _Room(r, y, r.view(-1), y.view(-1), line, narrow, torch.from_numpy(np.arange(classes, dtype=float)[:, None]))
-
-
-def of_events(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
-    """Sum binary rows, unless they may have faults."""
-    room = _room(1, 1, len(x))
-    r, y, p = room.flat_r, room.flat_y, x.view(-1)
-    if from_logits:
-        p = torch.sigmoid(p, out=room.narrow.view(-1) if p.itemsize == 4 else r)
-    elif not known_within(p, LOWEST, HIGHEST):
-        return None
-    r.copy_(p)
-    # Of all integers, only 0 and 1 are no smaller than their squares.
-    events = y.copy_(labels).sum().item()
-    if y.dot(y).item() != events:
-        return None
-    return BlockSums(r.sub_(y).sum().item(), events, r.dot(r).item(), r.dot(y).item())
-
-
-def of_classes(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
-    """Sum multiclass rows, unless they may have faults."""
-    rows, classes = x.shape
-    shares = min(rows, threads_for(rows * classes, THREAD_WORK))
-    # If the rows do not divide evenly, each share runs on into the next. Those rows are blanked below.
-    step, extra = divmod(rows, shares)
-    r, y, flat_r, flat_y, line, narrow, class_indices = _room(shares, classes, step + extra)
-    by_class = x.as_strided(r.shape, (step * classes, 1, classes))
-    if from_logits:
-        logits = narrow if x.itemsize == 4 else r
-        r.copy_(torch.softmax(logits.copy_(by_class), 1, out=logits))
-        if classes > _MOST_UNSCALED:
-            r.div_(torch.sum(r, 1, keepdim=True, out=line))
-    elif not are_probability_vectors(x, x.amin().item(), torch.sum(r.copy_(by_class), 1, keepdim=True, out=line)):
-        return None
-    torch.eq(line.copy_(labels.as_strided(line.shape, (step, 0, 1))), class_indices, out=y)
-    r.sub_(y)
-    if extra:
-        r[:-1, :, step:] = y[:-1, :, step:] = 0
-    counts = _by_class(y)
-    if counts.sum() != rows:  # a wrong label sets no class
-        return None
-    return BlockSums(_by_class(r), counts, flat_r.dot(flat_r).item(), flat_r.dot(flat_y).item())
-
-
-def _by_class(values: Tensor) -> Any:
-    return values.sum(2).numpy().sum(0)
+def _room(rows: int, classes: int, threads: int) -> _Room:
+    runs = min(rows, threads * -(-rows * classes // (threads * RUN)))
+    step, extra = divmod(rows, runs)
+    length = step + extra
+    both, line, narrow = carved(
+        ((runs, 2, classes, length), float), ((runs, 1, length), float), ((runs, classes, length), np.float32)
+    )
+    flat, overlap = both.flatten(2), both[:-1, :, :, step:] if extra else None
+    class_indices = torch.from_numpy(np.arange(classes, dtype=float)[:, None])
+    return _Room(step, both[:, 0], both[:, 1], line, narrow, both, overlap, (flat[:, :1], flat.mT), class_indices)

@@ -17,6 +17,8 @@ from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
 BLOCK = SCRATCH_BYTES // 8
 # PyTorch starts no thread for fewer elements than this.
 THREAD_WORK = 2**15
+# Squares are summed in runs, since the rounding of one long sum could pass 1e-12.
+RUN = 2**12
 # With fewer classes than this, the error of PyTorch's softmax cannot matter to the sum of each class.
 _LEAST_RESCALED = 2048
 # Rows may be summed in float32 here. So one that is this near a limit is left to the definition.
@@ -33,52 +35,53 @@ class BlockSums(NamedTuple):
 
 
 class _Room(NamedTuple):
+    """Views of the scratch, and what else follows from a block's shape."""
+
     matrix: Tensor
-    flat: Tensor
-    minus_ones: Tensor
+    entries: Any  # the same, as a flat NumPy array
+    runs: Tensor  # the same and the zeros that follow it, in runs of equal length
+    zeros: Any
     row_starts: Any
 
 
-@remembered
-def _room(rows: int, classes: int, dtype: Any) -> _Room:
-    (matrix,) = carved(((rows, classes), dtype))
-    minus_ones = matrix.new_full((), -1).expand(rows, 1)
-    return _Room(matrix, matrix.view(-1), minus_ones, np.arange(0, rows * classes, classes))
-
-
-def of_classes(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
-    """Sum multiclass rows, unless they may have faults."""
+def block_sums(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
+    """Sum some rows, unless they may have faults."""
     indices = labels.numpy()
     if indices.view(np.uint64).max() >= x.shape[1]:  # as an unsigned number, a negative label is a huge one
         return None
-    return _of_logits(x, indices) if from_logits else _of_probabilities(x, labels, indices)
+    return _of_logits(x, indices) if from_logits else _of_probabilities(x, indices)
 
 
-def are_probability_vectors(p: Tensor, least: float, row_sums: Tensor) -> bool:
-    """Whether rows are known to be sound, given their least entry and their sums."""
-    low, high = (extreme.item() for extreme in row_sums.aminmax())
+def are_probability_vectors(p: Tensor, row_sums: Tensor) -> bool:
+    """Whether rows with these sums are known to be sound."""
+    least, (low, high) = p.amin().item(), map(Tensor.item, row_sums.aminmax())
     if not (least >= LOWEST and low >= 1 - SUM_SLACK + _ROUNDING and high <= 1 + SUM_SLACK - _ROUNDING):
         return False
     # An entry can pass the sum of its row only by as much as the others are below 0.
     return high - p.shape[1] * min(least, 0) <= HIGHEST - _ROUNDING or p.amax().item() <= HIGHEST
 
 
-def _of_probabilities(p: Tensor, labels: Tensor, indices: Any) -> BlockSums | None:
-    if not are_probability_vectors(p, p.amin().item(), p.sum(1)):
+def _of_probabilities(p: Tensor, labels: Any) -> BlockSums | None:
+    if not are_probability_vectors(p, p.sum(1)):
         return None
-    r, flat_r, minus_ones, _ = _room(*p.shape, float)
-    column = labels.view(-1, 1)
-    ry = r.copy_(p).scatter_add_(1, column, minus_ones).gather(1, column).sum().item()
-    return BlockSums(_by_class(r), np.bincount(indices, minlength=p.shape[1]), flat_r.dot(flat_r).item(), ry)
+    r, entries, runs, zeros, row_starts = _room(*p.shape, float)
+    r.copy_(p)
+    places = row_starts + labels
+    entries[places] = own = entries.take(places) - 1
+    zeros.fill(0)
+    rr = np.square(torch.linalg.vector_norm(runs, dim=1).numpy()).sum()
+    return BlockSums(_by_class(r), np.bincount(labels, minlength=p.shape[1]), rr, own.sum())
 
 
 def _of_logits(x: Tensor, labels: Any) -> BlockSums:
     """With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label)."""
     rows, classes = x.shape
-    others, _, _, row_starts = _room(rows, classes, np.float32 if x.itemsize == 4 else float)
+    others, entries, _, _, row_starts = _room(rows, classes, np.float32 if x.itemsize == 4 else float)
     torch.softmax(x, 1, out=others)
-    others = others if rows * classes >= LEAST_IN_FLOAT32 else others.double()
-    entries, places = others.numpy().ravel(), row_starts + labels
+    if rows * classes < LEAST_IN_FLOAT32:
+        others = others.double()
+        entries = others.numpy().ravel()
+    places = row_starts + labels
     own = entries.take(places).astype(np.float64, copy=False)
     entries[places] = 0
 
@@ -90,6 +93,14 @@ def _of_logits(x: Tensor, labels: Any) -> BlockSums:
         others.mul_(torch.from_numpy(scale.astype(entries.dtype))[:, None])
     r = _by_class(others) - np.bincount(labels, miss, classes)
     return BlockSums(r, np.bincount(labels, minlength=classes), (miss * miss + lengths * lengths).sum(), -miss.sum())
+
+
+@remembered
+def _room(rows: int, classes: int, dtype: Any) -> _Room:
+    size = rows * classes
+    (runs,) = carved(((-(-size // RUN), RUN), dtype))
+    entries, matrix = runs.numpy().ravel(), runs.view(-1)[:size].view(rows, classes)
+    return _Room(matrix, entries, runs, entries[size:], np.arange(0, size, classes))
 
 
 def _by_class(p: Tensor) -> Any:

@@ -34,7 +34,6 @@ def totals(batch: Batch, rules: Rules, fields: Fields) -> Tensor | None:
     preds = batch.preds if batch.preds.ndim == 2 else batch.preds.movedim(1, -1).view(-1, classes)
     labels = batch.target.ravel()
     way = few_classes if few_classes.fits(classes, rules.from_logits) else many_classes
-    sums_of = few_classes.of_events if classes == 1 else way.of_classes
     # The blocks are of even size, since a short last one would cost nearly as much as a whole one.
     blocks = -(-preds.shape[0] // max(1, way.BLOCK // classes))
     pieces = [(preds, labels)] if blocks == 1 else zip(preds.chunk(blocks), labels.chunk(blocks), strict=True)
@@ -45,7 +44,7 @@ def totals(batch: Batch, rules: Rules, fields: Fields) -> Tensor | None:
             kept = torch.from_numpy(np.flatnonzero(given.numpy() != rules.ignored_code))
             x, given = x.index_select(0, kept), given.index_select(0, kept)
         if rows := x.shape[0]:
-            sums = sums_of(as_real(x), given, rules.from_logits)
+            sums = way.block_sums(as_real(x), given, rules.from_logits)
             if sums is None or math.isnan(sums.rr):
                 return None
             r += sums.r
