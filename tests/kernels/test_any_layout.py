@@ -117,6 +117,7 @@ def test_the_passes_of_multiclass_ranking(seeds, monkeypatch):
 @pytest.mark.parametrize("narrow_from", [0, 2**16])
 def test_sound_rows(narrow_from, monkeypatch):
     monkeypatch.setattr(many_classes, "LEAST_IN_FLOAT32", narrow_from)
+    monkeypatch.setattr(many_classes, "_LEAST_RESCALED", 40)
     for way in (few_classes, many_classes):
         monkeypatch.setattr(way, "THREAD_WORK", 100)
         monkeypatch.setattr(way, "BLOCK", 600 if way is few_classes else 5000)

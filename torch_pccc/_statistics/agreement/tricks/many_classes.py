@@ -21,6 +21,8 @@ THREAD_WORK = 2**15
 RUN = 2**12
 # With fewer classes than this, the error of PyTorch's softmax cannot matter to the sum of each class.
 _LEAST_RESCALED = 2048
+_MOST_ADDED_IN_TURN = 32
+_LEAST_COLUMNS, _FEW_ROWS = 64, 128
 # Rows may be summed in float32 here. So one that is this near a limit is left to the definition.
 _ROUNDING = 1e-4
 
@@ -90,7 +92,7 @@ def _of_logits(x: Tensor, labels: Any) -> BlockSums:
     scale = 1 / (own + rest)
     miss, lengths = rest * scale, torch.linalg.vector_norm(others, dim=1).numpy() * scale
     if classes >= _LEAST_RESCALED:
-        others.mul_(torch.from_numpy(scale.astype(entries.dtype))[:, None])
+        others = _scaled_and_partly_summed(others, scale.astype(entries.dtype))
     r = _by_class(others) - np.bincount(labels, miss, classes)
     return BlockSums(r, np.bincount(labels, minlength=classes), (miss * miss + lengths * lengths).sum(), -miss.sum())
 
@@ -103,12 +105,25 @@ def _room(rows: int, classes: int, dtype: Any) -> _Room:
     return _Room(matrix, entries, runs, entries[size:], np.arange(0, size, classes))
 
 
+def _scaled_and_partly_summed(p: Tensor, scale: Any) -> Tensor:
+    """Do both in one pass. It adds rows one after another, so in float32 it is given only a few for each sum."""
+    rows = p.shape[0]
+    threads = threads_for(p.numel(), THREAD_WORK)
+    starts = np.arange(0, rows, min(_MOST_ADDED_IN_TURN, -(-rows // threads)))
+    indices, offsets, weights = map(torch.from_numpy, (np.arange(rows), starts, scale))
+    return torch.embedding_bag(p, indices, offsets, per_sample_weights=weights)[0]
+
+
 def _by_class(p: Tensor) -> Any:
-    """Sum over the rows. Left to itself, PyTorch would give each thread some columns."""
+    """Sum over the rows. Left to itself, PyTorch would give each thread some columns, and be slow on a few of them."""
     rows, classes = p.shape
-    threads = threads_for(rows * classes, THREAD_WORK)
-    even = rows - rows % threads
-    if threads == 1 or rows < 4 * threads:
+    threads, fold = threads_for(rows * classes, THREAD_WORK), max(1, _LEAST_COLUMNS // classes)
+    if threads * fold == 1 or rows < 4 * threads * fold:
         return p.sum(0).numpy()
-    by_thread = (p if even == rows else p[:even]).view(threads, -1, classes).sum(1).numpy().sum(0, np.float64)
-    return by_thread if even == rows else by_thread + p.numpy()[even:].sum(0, np.float64)
+    even = rows - rows % (threads * fold)
+    shares = (p if even == rows else p[:even]).view(threads, -1, fold * classes)
+    # A product reads long rows in the order of memory. In float32 it would obey the user's setting of its precision.
+    is_wide = rows < _FEW_ROWS and p.itemsize == 8
+    parts = p.new_ones(threads, 1, shares.shape[1]).bmm(shares) if is_wide else shares.sum(1)
+    sums = parts.numpy().reshape(-1, classes).sum(0, np.float64)
+    return sums if even == rows else sums + p.numpy()[even:].sum(0, np.float64)
