@@ -9,6 +9,7 @@ import torch
 from samples import close, draw, weights, with_ignored
 from torch_pccc import PCCC, functional
 from torch_pccc._inference.statistic import Statistic
+from torch_pccc._inference.statistic_state import headline_of
 from torch_pccc._input.one_call import read_input
 from torch_pccc._input.rules import checked_rules
 from torch_pccc._kernels import dispatch
@@ -80,6 +81,27 @@ def test_the_passes_of_agreement(seeds):
         statistic = statistic_of(rules, average, costs)
         expected = defined(statistic, batch)
         check(agreement.add_totals(statistic, torch.zeros_like(expected), batch), expected, batch, rules)
+
+
+@pytest.mark.parametrize("estimator", ["u", "v"])
+@pytest.mark.parametrize("average", ["micro", "macro", None])
+def test_the_replayed_formula(average, estimator):
+    pytest.importorskip("numba", exc_type=ImportError)
+    from torch_pccc._kernels.cpu import replay
+
+    for seed in range(60):
+        batch, rules = drawn(seed)
+        # These give the undefined and the exact cases: one row, a constant forecast, and labels of one class.
+        batch = [batch, batch.narrow(0, 0, 1), batch._replace(preds=batch.preds[:1].expand_as(batch.preds))][seed % 3]
+        batch = batch if seed % 5 else batch._replace(target=torch.ones_like(batch.target))
+        statistic = AgreementStatistic(rules, checked_options(rules, average, estimator, None))
+        totals = defined(statistic, batch)
+        found, expected = replay.headline_of(statistic, totals), headline_of.definition(statistic, totals)
+        if totals[:4].any():
+            assert found is None
+            continue
+        torch.testing.assert_close(found, expected, rtol=1e-13, atol=1e-15, equal_nan=True)
+        assert torch.equal(found["pccc"] == 0, expected["pccc"] == 0)
 
 
 @pytest.mark.parametrize("few", [0, 2**13])

@@ -50,7 +50,8 @@ class Family:
 
 
 FAMILIES = {
-    name: Family(name) for name in ("cpu.agreement", "cpu.ranking", "cpu.calibration", "cuda.agreement", "cuda.replay")
+    name: Family(name)
+    for name in ("cpu.agreement", "cpu.ranking", "cpu.calibration", "cpu.replay", "cuda.agreement", "cuda.replay")
 }
 
 
@@ -86,7 +87,7 @@ def offer_kernels() -> None:
         cpu="cpu.agreement",
         cuda="cuda.agreement",
     )
-    _offer(statistic_state.headline_of, requests.for_headline, cuda="cuda.replay")
+    _offer(statistic_state.headline_of, requests.for_headline, cpu="cpu.replay", cuda="cuda.replay")
     _offer(histogram_state.add_batch, requests.for_forecasts, cpu="cpu.calibration")
     _offer(histogram_state.forecasts_adder, requests.without_adding(requests.for_forecasts), cpu="cpu.calibration")
     _offer(rows.mark, requests.for_streamed_marks, cpu="cpu.ranking")

@@ -15,6 +15,7 @@ from torch_pccc._statistics.ranking.table import Table
 _WORK_OF_A_SORTED_ROW = 8
 # On a GPU the formula is some 60 launches, which take as long as this many elements do on the CPU.
 _WORK_OF_A_FORMULA = 2**19
+_MOST_REPLAYED_CLASSES = 2**11
 
 
 class Request(NamedTuple):
@@ -34,9 +35,12 @@ def for_totals(statistic: Any, state: Tensor | None, batch: Batch) -> Request | 
 
 
 def for_headline(statistic: Any, totals: Tensor) -> Request | None:
-    """On the CPU the formula runs in NumPy, which is quick enough."""
-    fits = not totals.is_cpu and type(statistic) is AgreementStatistic and statistic.options.costs is None
-    return Request((totals,), _WORK_OF_A_FORMULA) if fits else None
+    """With very many classes, the CPU's time goes to their arithmetic and not to the number of operations."""
+    if type(statistic) is not AgreementStatistic or statistic.options.costs is not None:
+        return None
+    if not totals.is_cpu:
+        return Request((totals,), _WORK_OF_A_FORMULA)
+    return Request((totals,), 0) if statistic.classes <= _MOST_REPLAYED_CLASSES and totals.is_contiguous() else None
 
 
 def for_forecasts(accumulator: Any, state: Tensor | None, batch: Batch) -> Request | None:
