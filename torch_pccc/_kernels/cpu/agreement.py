@@ -77,5 +77,5 @@ def _fold(walk: Walk, labels: int) -> int:
 def _label_row_tiling(walk: Walk, labels: int, fold: int) -> Tiling:
     columns = in_whole_vectors(fold * labels)
     rows = max(8, 2**11 // columns)
-    room = (label_sums.FIELDS + rows + 1) * columns + LANES
+    room = (label_sums.FIELDS + rows + 1) * columns + in_whole_vectors(rows * fold) + LANES
     return Tiling(team.LABEL_ROW_SUMS, min(walk.inners, rows * fold), False, room, tile_entries=rows * columns)

@@ -67,15 +67,14 @@ def _no_sums() -> _Sums:
 
 
 @inlined
-def _with_weighted(s: _Sums, p: Vector, y: Vector, w: Vector) -> _Sums:
-    """Add entries whose labels are already 0 where they have no weight."""
+def _with_weighted(s: _Sums, p: Vector, y: Vector, w: Vector, counts: bool) -> _Sums:
+    """Add entries whose labels are already 0 where they have no weight. Their counting may be left to the caller."""
     p = where(w > 0, p, 0)
     r = p - y
-    wr, wy, counted = w * r, w * y, where(w > 0, s.counted + 1, s.counted)
+    wr, wy = w * r, w * y
+    counted, weight, ww = (where(w > 0, s.counted + 1, s.counted), s.w + w, s.ww + w * w) if counts else s[:3]
     least, most = smaller(smaller(p, y), s.least), larger(larger(p, y), s.most)
-    return _Sums(
-        counted, s.w + w, s.ww + w * w, s.rr + wr * r, s.ry + wr * y, s.yy + wy * y, s.r + wr, s.y + wy, least, most
-    )
+    return _Sums(counted, weight, ww, s.rr + wr * r, s.ry + wr * y, s.yy + wy * y, s.r + wr, s.y + wy, least, most)
 
 
 @inlined
@@ -95,11 +94,6 @@ def _are_fine(job: Job, s: _Sums) -> bool:
 def _sigmoid_of_some(logits: Vector, count: int) -> Vector:
     """This runs in loops of its own. Beside the sums, its long chain of steps would hold them up."""
     return sigmoid(logits) if count >= LANES else where(lanes() < count, sigmoid(logits), 0)
-
-
-@inlined
-def _is_masked(inputs: Inputs) -> bool:
-    return inputs.weight.itemsize != 0 or inputs.ignores
 
 
 @inlined
@@ -129,7 +123,7 @@ def label_sums(
                     sums = _with_plain(sums, p, y)
                 else:
                     y, w, is_weight = weighed(job, inputs, y, weights_along_positions(weight, tile, i, k))
-                    sums, weights_are_fine = _with_weighted(sums, p, y, w), weights_are_fine & is_weight
+                    sums, weights_are_fine = _with_weighted(sums, p, y, w, True), weights_are_fine & is_weight
                     store(seen, i, larger(w, load(seen, i)) if k else w)
             if not (all_of(weights_are_fine) and _are_fine(job, sums)):
                 return False
@@ -167,29 +161,60 @@ def label_row_sums(
     So that few labels still fill the vectors, `fold` neighbouring positions make one long row. Each of its columns has
     its own sums, which go to their labels at the end.
     """
-    columns, masked, offsets, positions = job.fold * job.classes, _is_masked(inputs), _offsets(job), 0
-    pitch = in_whole_vectors(columns)
+    columns, offsets = job.fold * job.classes, _offsets(job)
+    pitch, positions, w, ww = in_whole_vectors(columns), 0.0, 0.0, 0.0
+    # Unless the labels of a position can differ in weight, they share the counting fields.
+    by_label = inputs.ignores or (inputs.weight.itemsize != 0 and inputs.weight.class_step != 0)
     for at in range(0, FIELDS * pitch, LANES):
         store(lines, at, spread(0.0))
-    weights = advanced(lines, FIELDS * pitch)
+    of_positions = advanced(lines, FIELDS * pitch)
+    weights = advanced(of_positions, in_whole_vectors(job.width))
     for index in range(first_tile, last_tile):
         tile = tile_of(job, index)
-        if inputs.weight.itemsize:
-            _spread_weights(job, inputs, tile, weights)
-        if not _add_columns(job, inputs, tile, lines, weights, values):
+        if by_label:
+            if inputs.weight.itemsize:
+                _spread_weights(job, inputs, tile, weights)
+            fine = _add_columns(job, inputs, tile, lines, weights, values, True)
+            positions += _positions_that_count(job, tile, weights)
+        else:
+            fine, tile_count, tile_w, tile_ww = _weigh_positions(job, inputs, tile, of_positions, weights)
+            fine &= _add_columns(job, inputs, tile, lines, weights if job.fold > 1 else of_positions, values, False)
+            positions, w, ww = positions + tile_count, w + tile_w, ww + tile_ww
+        if not fine:
             return False
-        positions += _positions_that_count(job, tile, weights) if masked else tile.length
     out[job.at_positions] += positions
     for field in range(FIELDS):
         sums = advanced(out, offsets[field])
-        if masked or field >= _COUNTING_FIELDS:
+        if by_label or field >= _COUNTING_FIELDS:
             for start in range(0, columns, job.classes):
                 for k in range(job.classes):
                     sums[k] += lines[field * pitch + start + k]
         else:
+            shared = (positions, w, ww)[field]
             for k in range(job.classes):
-                sums[k] += positions
+                sums[k] += shared
     return True
+
+
+@inlined
+def _weigh_positions(
+    job: Job, inputs: Inputs, tile: Tile, line: Pointer, weights: Pointer
+) -> tuple[bool, float, float, float]:
+    """Put the weights in a line, and if folded by each label. Return whether they are fine, the count, Σw and Σw²."""
+    if not inputs.weight.itemsize:
+        return True, float(tile.length), float(tile.length), float(tile.length)
+    fine = spread(True)
+    count = w_sum = ww_sum = spread(0.0)
+    for i in range(0, tile.length, LANES):
+        w = along_positions(inputs.weight, tile, i, 0)
+        store(line, i, w)
+        fine &= (w >= 0) & (w < np.inf)
+        count, w_sum, ww_sum = where(w > 0, count + 1, count), w_sum + w, ww_sum + w * w
+    if job.fold > 1:
+        for i in range(tile.length):
+            for k in range(0, job.classes, LANES):
+                store(weights, i * job.classes + k, spread(line[i]))
+    return all_of(fine), total(count), total(w_sum), total(ww_sum)
 
 
 @inlined
@@ -213,7 +238,9 @@ def _spread_weights(job: Job, inputs: Inputs, tile: Tile, weights: Pointer) -> N
 
 
 @inlined
-def _add_columns(job: Job, inputs: Inputs, tile: Tile, lines: Pointer, weights: Pointer, values: Pointer) -> bool:
+def _add_columns(
+    job: Job, inputs: Inputs, tile: Tile, lines: Pointer, weights: Pointer, values: Pointer, by_label: bool
+) -> bool:
     preds, target, classes, fold = inputs.preds, inputs.target, job.classes, job.fold
     pitch, weight_pitch, fine = in_whole_vectors(fold * classes), _weight_pitch(job), True
     if inputs.logits:
@@ -232,17 +259,21 @@ def _add_columns(job: Job, inputs: Inputs, tile: Tile, lines: Pointer, weights: 
             else:
                 p = converted(load_like(values, preds.kind, preds.address, at_preds, 1, count), np.float64)
             y = load_as_float64(target.kind, target.address, at_target, 1, count)
-            if _is_masked(inputs):
+            if by_label:
                 w = load(weights, i * weight_pitch + column) if inputs.weight.itemsize else spread(1.0)
                 y, w, is_weight = weighed(job, inputs, y, w if count >= LANES else where(lanes() < count, w, 0))
-                sums, weights_are_fine = _with_weighted(sums, p, y, w), weights_are_fine & is_weight
+                sums, weights_are_fine = _with_weighted(sums, p, y, w, True), weights_are_fine & is_weight
                 if inputs.ignores:
                     store(weights, i * weight_pitch + column, w)
+            elif inputs.weight.itemsize:
+                w = where(lanes() < count, load(weights, i * classes + column), 0) if fold > 1 else spread(weights[i])
+                sums = _with_weighted(sums, p, where(w > 0, y, 0), w, False)
             else:
                 sums = _with_plain(sums, p, y)
         fine &= all_of(weights_are_fine) and _are_fine(job, sums)
         for field in range(FIELDS):
-            add_to(lines, field * pitch + column, sums[field])
+            if by_label or field >= _COUNTING_FIELDS:
+                add_to(lines, field * pitch + column, sums[field])
     return fine
 
 
