@@ -72,9 +72,9 @@ def cost_model(device, rng):
             "images with void pixels",
             (rng.randint(4, 8), rng.randint(10, 30), 512, rng.choice([512, 1024])),
             torch.bfloat16,
-            4,
+            50,
         ),
-        ("tokens", (rng.randint(4, 8), rng.randint(32_000, 65_000), 1024), torch.bfloat16, 4),
+        ("tokens", (rng.randint(4, 8), rng.randint(32_000, 65_000), 1024), torch.bfloat16, 50),
     ]
     for name, shape, dtype, number in cases:
         batch, ignored = _meta(shape, dtype, tokens=name == "tokens"), "void" in name

@@ -15,7 +15,14 @@ from torch_pccc._input.rules import checked_rules
 from torch_pccc._kernels import dispatch
 from torch_pccc._statistics.agreement.options import checked_options
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
-from torch_pccc._statistics.agreement.tricks import few_classes, many_classes, narrow_logits, one_step, sound_rows
+from torch_pccc._statistics.agreement.tricks import (
+    few_classes,
+    many_classes,
+    narrow_images,
+    narrow_logits,
+    one_step,
+    sound_rows,
+)
 from torch_pccc._statistics.calibration import options as calibration
 from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumulator, add_batch
 
@@ -139,7 +146,7 @@ def test_the_passes_of_multiclass_ranking(seeds, monkeypatch):
 @pytest.mark.parametrize("narrow_from", [0, 2**16])
 def test_sound_rows(narrow_from, monkeypatch):
     monkeypatch.setattr(many_classes, "LEAST_IN_FLOAT32", narrow_from)
-    monkeypatch.setattr(many_classes, "_LEAST_RESCALED", 40)
+    monkeypatch.setattr(many_classes, "_HARMLESS_SCALE", 1e-7)
     for way in (few_classes, many_classes):
         monkeypatch.setattr(way, "THREAD_WORK", 100)
         monkeypatch.setattr(way, "BLOCK", 600 if way is few_classes else 5000)
@@ -151,15 +158,64 @@ def test_sound_rows(narrow_from, monkeypatch):
 
 
 @pytest.mark.parametrize("elements", [300, 2**26])
-def test_narrow_logits_which_only_accelerators_choose(elements, monkeypatch):
-    monkeypatch.setattr(narrow_logits, "_ELEMENTS", elements)
-    cases = [drawn(seed, ["multiclass"]) for seed in range(400)]
+@pytest.mark.parametrize("way", [narrow_logits, narrow_images])
+def test_the_ways_that_only_accelerators_choose(way, elements, monkeypatch):
+    monkeypatch.setattr(narrow_logits, "CHUNK", elements)
+    cases = [drawn(seed, ["multiclass"]) for seed in range(600)]
     cases = [(b, r) for b, r in cases if narrow_logits.may_sum_in_float32(b, r) and not b.target.is_floating_point()]
+    cases = [(b, r) for b, r in cases if way is narrow_logits or b.preds.ndim > 2]
     assert len(cases) > 40
     for batch, rules in cases:
         statistic = statistic_of(rules)
-        found = statistic.fields.pack(narrow_logits.block_sums(batch, rules))
+        found = statistic.fields.pack(way.block_sums(batch, rules))
         check(found, defined(statistic, batch), batch, rules, may_hand_back=False)
+
+
+@pytest.mark.parametrize("way", [narrow_logits, narrow_images])
+@pytest.mark.parametrize("void", [-100, 2, 255])
+def test_void_pixels_may_hold_anything_on_an_accelerator(way, void):
+    x, y = draw("multiclass", 3, 5, (4, 40), logits=True, dtype=torch.bfloat16)
+    y[:, 0] = void
+    x[0, :, 0], x[1, :, 0], x[2, 1, 0], x[2, 4, 0] = math.nan, -math.inf, math.inf, -math.inf
+    x[:, 0, 1] = -math.inf
+    batch, rules = read_input(checked_rules("multiclass", 5, True, void), x, y)
+    statistic = statistic_of(rules)
+    expected = defined(statistic, batch)
+    assert not expected[:4].any()
+    check(statistic.fields.pack(way.block_sums(batch, rules)), expected, batch, rules)
+
+    y[0, 1, :3], y[1, 2, 0], x[1, :, 2, 0] = 9, 1, -math.inf
+    assert way.block_sums(batch, rules)["faults"][:4].tolist() == [0, 3, 0, 1]
+
+
+def sums_of_sound_rows(batch, rules):
+    return sound_rows.totals(batch.flattened().map(torch.Tensor.contiguous), rules, statistic_of(rules).fields)
+
+
+NARROW_WAYS = {
+    "sound rows": (sums_of_sound_rows, [9, 15, 300, 2047]),
+    "in place": (lambda batch, rules: statistic_of(rules).totals(batch), [11, 32, 300]),
+    "narrow logits": (lambda b, rules: statistic_of(rules).fields.pack(narrow_logits.block_sums(b, rules)), [32, 300]),
+    "narrow images": (lambda b, rules: statistic_of(rules).fields.pack(narrow_images.block_sums(b, rules)), [32]),
+}
+
+
+@pytest.mark.parametrize(("way", "classes"), [(way, k) for way, (_, sizes) in NARROW_WAYS.items() for k in sizes])
+@pytest.mark.parametrize("wrong", [1e-3, 0.5, 1])
+def test_a_confident_model_keeps_six_digits_in_float32(way, classes, wrong):
+    """With a lead of 16.7, each other class is just too unlikely to change a float32 total."""
+    generator = torch.Generator().manual_seed(0)
+    shape = 1, 2**13 // classes, 128
+    y = (torch.rand(shape, generator=generator) < wrong).long()
+    for lead, noise in [(2, 0), (7, 0.5), (16.7, 0), (16.7, 0.5)]:
+        x = noise * torch.randn(1, classes, *shape[1:], generator=generator)
+        x[:, 0] += lead
+        batch, rules = read_input(checked_rules("multiclass", classes, True, class_dim=1), x, y)
+        statistic = statistic_of(rules)
+        found = statistic.headline(statistic.fields.view(NARROW_WAYS[way][0](batch, rules)))
+        exact = functional.agreement(x.double().softmax(1), y, "multiclass", class_dim=1)
+        close(found["pccc"], exact.pccc, 1e-6)
+        close(found["brier"], exact.brier, 1e-6 * max(1, exact.brier.item()))
 
 
 def test_the_value_of_one_step():

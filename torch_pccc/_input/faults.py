@@ -60,11 +60,16 @@ NAMES = (*_WRONG_VALUES, "nan", *_WRONG_USE)
 
 
 def counted(found: Mapping[str, Tensor], like: Tensor) -> Tensor:
-    """Turn masks or counts of some kinds of fault into the float64 vector of all kinds."""
-    if not found:
+    """Turn masks of some kinds of fault into the float64 vector of all kinds."""
+    return of_counts({name: mask.sum() for name, mask in found.items()}, like)
+
+
+def of_counts(counts: Mapping[str, Tensor], like: Tensor) -> Tensor:
+    """Do as `counted`, for faults that have been counted in int64."""
+    if not counts:
         return like.new_zeros(len(NAMES), dtype=torch.float64)
     zero = like.new_zeros((), dtype=torch.int64)
-    return torch.stack([found[name].sum() if name in found else zero for name in NAMES]).double()
+    return torch.stack([counts.get(name, zero) for name in NAMES]).double()
 
 
 def one(name: str, device: torch.device) -> Tensor:

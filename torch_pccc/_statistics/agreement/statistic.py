@@ -1,5 +1,6 @@
 """The sums that P-CCC and Brier are made of. `terms` is their definition, for every device and option."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +19,14 @@ from torch_pccc._statistics.agreement import estimate
 from torch_pccc._statistics.agreement.limits import agreement_limits
 from torch_pccc._statistics.agreement.options import Options
 from torch_pccc._statistics.agreement.record import Agreement
-from torch_pccc._statistics.agreement.tricks import in_place, narrow_logits, one_step, sound_rows, two_outcomes
+from torch_pccc._statistics.agreement.tricks import (
+    in_place,
+    narrow_images,
+    narrow_logits,
+    one_step,
+    sound_rows,
+    two_outcomes,
+)
 
 
 class AgreementStatistic(Statistic):
@@ -93,13 +101,13 @@ class AgreementStatistic(Statistic):
         return super().totals(batch)
 
     def block_limit(self, batch: Batch) -> int:
-        if self._takes_pooled_tricks(batch) and narrow_logits.fits(batch, self.rules):
-            return narrow_logits.block_limit(batch)
+        if (way := self._narrow_way(batch)) is not None:
+            return way.block_limit(batch)  # type: ignore[no-any-return]
         return in_place.block_limit(batch, self.rules) if self._takes_tricks(batch) else super().block_limit(batch)
 
     def block_sums(self, block: Batch, by_row: bool) -> dict[str, Tensor]:
-        if not by_row and self._takes_pooled_tricks(block) and narrow_logits.fits(block, self.rules):
-            return narrow_logits.block_sums(block, self.rules)
+        if not by_row and (way := self._narrow_way(block)) is not None:
+            return way.block_sums(block, self.rules)  # type: ignore[no-any-return]
         if self._takes_tricks(block):
             return in_place.block_sums(block, self.rules, self.options.pooled, by_row)
         return super().block_sums(block, by_row)
@@ -112,6 +120,11 @@ class AgreementStatistic(Statistic):
         return (
             two_outcomes.sums_by_cluster(batch, self.rules, clusters) if two_outcomes.fits(batch, self.rules) else None
         )
+
+    def _narrow_way(self, batch: Batch) -> ModuleType | None:
+        if not (narrow_logits.fits(batch, self.rules) and self._takes_pooled_tricks(batch)):
+            return None
+        return narrow_images if narrow_images.fits(batch) else narrow_logits
 
     def _takes_tricks(self, batch: Batch) -> bool:
         return self.options.costs is None and not batch.needs_gradient and not only_operations_count()

@@ -5,7 +5,8 @@ None is needed for a right result, and none has a gradient. `AgreementStatistic`
 | File | Takes |
 |---|---|
 | `sound_rows.py` | Faultless rows without weights on the CPU. `few_classes.py` and `many_classes.py` sum them |
-| `narrow_logits.py` | Large batches of multiclass logits without weights, on an accelerator |
+| `narrow_images.py` | On an accelerator, large images of logits with few classes and no weights |
+| `narrow_logits.py` | There, other large batches of multiclass logits without weights |
 | `in_place.py` | Anything but ordered classes, also row by row for intervals |
 
 `one_step.py` gives the value of a small batch without its sums, and `two_outcomes.py` the sums of binary clusters.

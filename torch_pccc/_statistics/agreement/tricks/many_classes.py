@@ -19,9 +19,10 @@ BLOCK = SCRATCH_BYTES // 8
 THREAD_WORK = 2**15
 # Squares are summed in runs, since the rounding of one long sum could pass 1e-12.
 RUN = 2**12
-# With fewer classes than this, the error of PyTorch's softmax cannot matter to the sum of each class.
-_LEAST_RESCALED = 2048
+# A softmax whose rows sum to 1 this nearly keeps P-CCC within its 1e-6 as it is.
+_HARMLESS_SCALE = 6e-7
 _MOST_ADDED_IN_TURN = 32
+# Rows are joined until they have about this many columns, and fewer rows than this are summed by a product.
 _LEAST_COLUMNS, _FEW_ROWS = 64, 128
 # Rows may be summed in float32 here. So one that is this near a limit is left to the definition.
 _ROUNDING = 1e-4
@@ -91,7 +92,7 @@ def _of_logits(x: Tensor, labels: Any) -> BlockSums:
     rest = others.sum(1).numpy()
     scale = 1 / (own + rest)
     miss, lengths = rest * scale, torch.linalg.vector_norm(others, dim=1).numpy() * scale
-    if classes >= _LEAST_RESCALED:
+    if not abs(scale - 1).max() <= _HARMLESS_SCALE:
         others = _scaled_and_partly_summed(others, scale.astype(entries.dtype))
     r = _by_class(others) - np.bincount(labels, miss, classes)
     return BlockSums(r, np.bincount(labels, minlength=classes), (miss * miss + lengths * lengths).sum(), -miss.sum())

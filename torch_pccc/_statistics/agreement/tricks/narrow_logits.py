@@ -17,7 +17,7 @@ from torch_pccc._state.scatter import sums_by_index
 from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32, may_sum_in_float32
 
 # Either limit keeps the largest temporary at 256 MiB.
-_ELEMENTS, _POSITIONS = 2**26, 2**24
+CHUNK, _POSITIONS = 2**26, 2**24
 
 
 def fits(batch: Batch, rules: Rules) -> bool:
@@ -43,7 +43,7 @@ def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
         blanks = torch.zeros_like(label, dtype=torch.float32).masked_fill_(is_ignored, math.nan)
 
     # The blanks travel in the place of weights, so that they are cut into the same chunks.
-    chunks = [_read(chunk) for chunk in blocks(block._replace(target=label, weight=blanks), _ELEMENTS)]
+    chunks = [_read(chunk) for chunk in blocks(block._replace(target=label, weight=blanks), CHUNK)]
     own, mean, variance, by_class = chunks[0] if len(chunks) == 1 else map(torch.cat, zip(*chunks, strict=True))
     # The float32 total inside `softmax` loses the tail of a large vocabulary, and this one does not.
     total = own.add_(mean, alpha=classes)
@@ -58,14 +58,22 @@ def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
     by_label = total.new_ones(2, len(total), dtype=torch.float64)
     by_label[1] = miss_per_class
     y, missed = sums_by_index(label.reshape(-1), by_label, classes + 1)[:, :classes]
-    missed = missed * classes
+    missed, others = missed * classes, by_class.sum(0, dtype=torch.float64)
+    all_missed = missed.sum()
+    # The other entries were not divided by their total. What they hold in all must still equal the misses.
+    rescaling = all_missed.div(others.sum()).nan_to_num_(nan=1, posinf=1)
     return dict.fromkeys(("positions", "count", "w", "ww", "yy"), count) | {
         "faults": faults.counted({"target": is_wrong, "nan": is_nan}, total),
         "rr": squares_per_class.nansum().double() * classes,
-        "ry": -missed.sum(),
-        "r": by_class.sum(0, dtype=torch.float64) - missed,
+        "ry": -all_missed,
+        "r": others * rescaling - missed,
         "y": y,
     }
+
+
+def class_axis_in_memory(logits: Tensor) -> int:
+    """Return where to move the classes for the softmax, which would copy them out of the last place in memory."""
+    return logits.ndim - 1 if logits.stride(1) == 1 else 1
 
 
 def _and_not(a: Tensor, b: Tensor) -> Tensor:
@@ -78,7 +86,7 @@ def _read(chunk: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     Adding a blank makes an ignored position NaN whatever it holds, in the same pass that widens the logits.
     """
     _, logits, label, blanks, _ = chunk
-    axis = logits.ndim - 1 if logits.stride(1) == 1 else 1  # PyTorch would copy the classes out of the last place
+    axis = class_axis_in_memory(logits)
     logits, label = logits.movedim(1, axis), label.movedim(1, axis)
     others = (logits.float() if blanks is None else logits + blanks.movedim(1, axis)).softmax(axis)
     own = others.gather(axis, label)

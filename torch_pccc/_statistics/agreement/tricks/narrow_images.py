@@ -1,0 +1,79 @@
+"""The pooled sums of images with few classes on an accelerator, where the work on each pixel would outweigh the rest.
+
+The residuals are formed in place after the softmax, and are read once: for their mean and variance along each line of
+pixels. Those are widened, so the rounding of one line does not pile up on that of the next.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_pccc._input import faults
+from torch_pccc._input.batch import Batch
+from torch_pccc._input.blocks import row_blocks
+from torch_pccc._input.rules import Rules
+from torch_pccc._statistics.agreement.tricks import narrow_logits
+
+# The float32 total inside `softmax` can lose a rounding for each class. Here only their mean is put right.
+_MOST_CLASSES = 32
+_LEAST_LINE = 32
+
+
+def fits(batch: Batch) -> bool:
+    """Whether a batch that `narrow_logits` takes has few classes, and long lines of positions."""
+    has_lines = batch.preds.ndim > 2 and batch.preds.shape[-1] >= _LEAST_LINE
+    return has_lines and batch.coding.classes <= _MOST_CLASSES
+
+
+def block_limit(batch: Batch) -> int:
+    """Return how many elements `block_sums` takes at a time. It can cut them further only between images."""
+    return narrow_logits.block_limit(batch) if batch.size // batch.rows <= narrow_logits.CHUNK else narrow_logits.CHUNK
+
+
+def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
+    """An ignored pixel is made a perfect forecast of one class, and then taken out of that class's count."""
+    classes, given, line = block.coding.classes, block.target.long(), block.preds.shape[-1]
+    code, label = rules.ignored_code, given.clamp(0, classes - 1)
+    stand_in = 0 if code is None else min(max(code, 0), classes - 1)  # the label that an ignored pixel now has
+    marks = label.new_empty(2 if code is None else 3, *label.shape, dtype=torch.bool)
+    torch.ne(label, given, out=marks[0])
+    is_ignored = None if code is None else torch.eq(given, code, out=marks[2])
+
+    # The marks travel in the place of weights, so that they are cut into the same chunks.
+    chunks = row_blocks(block._replace(target=label, weight=is_ignored), narrow_logits.CHUNK)
+    minus_one = label.new_full((), -1, dtype=torch.float32)
+    found = [_read(chunk, stand_in, minus_one) for chunk in chunks]
+    own, variance, mean = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
+    torch.ne(own, own, out=marks[1])
+    wrong, nans, *ignored = marks.flatten(1).sum(1)
+
+    # Each column of pixels has counts of its own, so that neighbouring additions do not wait for each other.
+    lines = label.reshape(-1, line)
+    y = -own.new_zeros(classes, line).scatter_add_(0, lines, minus_one.expand_as(lines)).sum(1, dtype=torch.float64)
+    if ignored:
+        y[stand_in].sub_(ignored[0])
+        wrong = wrong if stand_in == code else wrong - ignored[0]
+    count, r = y.sum(), mean.sum([0, *range(2, mean.ndim)], dtype=torch.float64) * line
+    rr = variance.addcmul_(mean, mean).sum(dtype=torch.float64) * line
+    # Unlike a sum, this mean of equal numbers is exact, as that of each class is.
+    ry = torch.var_mean(own, -1, correction=0)[1].sum(dtype=torch.float64) * line
+    # A softmax that lost its tail sums to 1 + δ, which adds 2δ·(r·r + r·y) to r·r. The mean δ shows in Σr.
+    rr = rr.addcmul(r.sum().div_(count.clamp(min=1)), rr + ry, value=-2)
+    sums = {"faults": faults.of_counts({"target": wrong, "nan": nans}, y), "rr": rr, "ry": ry, "r": r, "y": y}
+    return sums | dict.fromkeys(("positions", "count", "w", "ww", "yy"), count)
+
+
+def _read(chunk: Batch, stand_in: int, minus_one: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each pixel's residual at its label, and each class's variance and mean along each line."""
+    _, logits, label, is_ignored, _ = chunk
+    if is_ignored is None:
+        logits = logits.float()
+    else:
+        # The cap is −∞ for an ignored pixel, whatever it holds, and elsewhere NaN, which `fmin` passes over.
+        cap = torch.mul(is_ignored, -math.inf, out=torch.empty_like(is_ignored, dtype=torch.float32))
+        logits = torch.fmin(logits, cap)
+        logits[:, stand_in].masked_fill_(is_ignored[:, 0], 0)
+    axis = narrow_logits.class_axis_in_memory(logits)
+    r = logits.movedim(1, axis).softmax(axis).movedim(axis, 1).scatter_add_(1, label, minus_one.expand_as(label))
+    return r.gather(1, label), *torch.var_mean(r, -1, correction=0)
