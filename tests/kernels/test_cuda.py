@@ -133,10 +133,11 @@ def test_a_large_vocabulary_and_a_confident_model():
 
 
 @pytest.mark.usefixtures("cuda_backend")
-def test_millions_of_pixels_in_few_classes():
+@pytest.mark.parametrize("average", ["micro", None])
+def test_millions_of_pixels_in_few_classes(average):
     x, y = draw("multiclass", 7, 3, (16,), logits=True, dtype=torch.bfloat16)
     y = with_ignored(y)
-    options = {"from_logits": True, "ignore_index": -100, "estimator": "v", "average": None}
+    options = {"from_logits": True, "ignore_index": -100, "estimator": "v", "average": average}
     record = functional.agreement(x.cuda().repeat(1, 1, 2**16), y.cuda().repeat(1, 2**16), "multiclass", **options)
     close(both(record), oracle.agreement(x, y, "multiclass", **options), 1e-6)
     assert record.count == (y != -100).sum() * 2**16
