@@ -1,5 +1,7 @@
 """Numbering many ids, against NumPy's sort."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -106,3 +108,13 @@ def test_ids_whose_hashes_collide_stay_apart(kind, monkeypatch):
 def test_polars_ids_whose_hashes_collide_stay_apart(monkeypatch):
     monkeypatch.setattr(pl.Series, "hash", lambda column: column.str.len_bytes().cast(pl.UInt64))
     check_text(pl.Series(many_texts()), many_texts())
+
+
+def test_rows_that_share_long_strings_take_no_copy_of_them():
+    prompts = [f"{number} {'x' * 4000}" for number in range(50)] * 400
+    tracemalloc.start()
+    try:
+        check_text(prompts, prompts)
+        assert tracemalloc.get_traced_memory()[1] < 200 * len(prompts)
+    finally:
+        tracemalloc.stop()

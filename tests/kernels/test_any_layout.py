@@ -9,7 +9,7 @@ import torch
 from samples import close, draw, weights, with_ignored
 from torch_pccc import PCCC, functional
 from torch_pccc._inference.statistic import Statistic
-from torch_pccc._inference.statistic_state import headline_of
+from torch_pccc._inference.statistic_state import StatisticAccumulator, headline_of
 from torch_pccc._input.one_call import read_input
 from torch_pccc._input.rules import checked_rules
 from torch_pccc._kernels import dispatch
@@ -216,6 +216,21 @@ def test_a_confident_model_keeps_six_digits_in_float32(way, classes, wrong):
         exact = functional.agreement(x.double().softmax(1), y, "multiclass", class_dim=1)
         close(found["pccc"], exact.pccc, 1e-6)
         close(found["brier"], exact.brier, 1e-6 * max(1, exact.brier.item()))
+
+
+@pytest.mark.parametrize("way", [*NARROW_WAYS, "kernel"])
+@pytest.mark.parametrize("classes", [2, 5, 8, 20])
+def test_a_model_that_finds_a_very_rare_class_keeps_six_digits(way, classes, monkeypatch):
+    """Its errors are about as small as those of chance, so both need their own digits."""
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", 0 if way == "kernel" else math.inf)
+    y = (torch.arange(2**16) < 3).long().view(1, -1, 128)
+    for lead in (5.0, 6.0, 7.0):
+        x = torch.zeros(1, classes, *y.shape[1:]).scatter_(1, y[:, None], lead)
+        batch, rules = read_input(checked_rules("multiclass", classes, True), x, y)
+        statistic = statistic_of(rules)
+        sums = StatisticAccumulator(statistic).of(batch) if way == "kernel" else NARROW_WAYS[way][0](batch, rules)
+        exact = functional.pccc(x.double().softmax(1), y, "multiclass")
+        close(statistic.headline(statistic.fields.view(sums))["pccc"], exact, 1e-6)
 
 
 def test_the_value_of_one_step():

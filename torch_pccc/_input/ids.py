@@ -93,7 +93,7 @@ def _by_dictionary(objects: NDArray[Any]) -> tuple[NDArray[Any], Codes]:
 
 
 def _of_several_words(words: list[Words] | None) -> Codes | None:
-    """Number ids by a hash of their words. Return None if two ids shared one."""
+    """Number ids by a hash of their words. Return None if there are no words, or two ids shared a hash."""
     if words is None:
         return None
     hashes, *others = words

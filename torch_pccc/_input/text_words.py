@@ -17,14 +17,15 @@ Words = NDArray[np.uint64]
 
 # For each number of bytes that an id has in a word, the rest set to 0xFF, which UTF-8 never holds.
 _PADDING = np.frombuffer(b"".join(bytes(used).ljust(8, b"\xff") for used in range(9)), np.uint64)
-# Every id takes as many words as the longest. So they are not used if that is this many times the mean, or more.
-_MOST_WASTE = 8
+# Every id takes as many words as the longest. Beyond these bytes, which hold a UUID, a dictionary is cheaper.
+_LONGEST = 40
 # So many strings and their bytes stay in the cache.
-_RUN = 2**14
+_STRINGS_AT_ONCE = 2**14
+_SAMPLE_STEP = 2**8
 
 
 def of_column(column: Any) -> list[Words] | None:
-    """Return the words of a list of strings, an Arrow column of text, or a pandas column that is stored as one."""
+    """Return words for a list, or for a column in Arrow's memory. Return None unless it is text with no null."""
     if isinstance(column, list | tuple):
         return of_objects(column)
     pyarrow = sys.modules.get("pyarrow")
@@ -38,20 +39,22 @@ def of_column(column: Any) -> list[Words] | None:
     column = column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
     _, offsets, text = column.buffers()
     edges = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
-    return _of_pieces(bytes(text[edges[0] : edges[-1]]), edges[:-1] - edges[0], np.diff(edges))
+    words = _of_pieces(memoryview(text)[edges[0] : edges[-1]], edges[:-1] - edges[0], np.diff(edges))
+    return words or [column.dictionary_encode().indices.to_numpy().astype(np.uint64)]
 
 
 def of_objects(objects: Sequence[Any]) -> list[Words] | None:
-    """Return the words of some Python objects, if they are all strings without a NUL character."""
-    runs = []
-    for start in range(0, len(objects), _RUN):
-        if (words := _of_run(objects[start : start + _RUN])) is None:
-            return None
-        runs.append(words)
-    most = max(map(len, runs))
-    if most * len(runs) >= _MOST_WASTE * sum(map(len, runs)):
+    """Return the words of some Python objects, or None unless they are all short strings without a NUL character."""
+    # Rows may share one long string, which joining would copy for each.
+    if not all(isinstance(one, str) and len(one) <= _LONGEST for one in objects[::_SAMPLE_STEP]):
         return None
-    padded = [words + [np.full_like(words[0], _PADDING[0])] * (most - len(words)) for words in runs]
+    parts = []
+    for start in range(0, len(objects), _STRINGS_AT_ONCE):
+        if (words := _by_joining(objects[start : start + _STRINGS_AT_ONCE])) is None:
+            return None
+        parts.append(words)
+    most = max(map(len, parts))
+    padded = [words + [np.full_like(words[0], _PADDING[0])] * (most - len(words)) for words in parts]
     return list(map(np.concatenate, zip(*padded, strict=True)))
 
 
@@ -70,7 +73,7 @@ def of_fixed_width(text: NDArray[Any]) -> list[Words]:
     return list(packed.T)
 
 
-def _of_run(objects: Sequence[Any]) -> list[Words] | None:
+def _by_joining(objects: Sequence[Any]) -> list[Words] | None:
     try:
         text = "\0".join(objects).encode(errors="surrogatepass")
     except TypeError:
@@ -83,12 +86,14 @@ def _of_run(objects: Sequence[Any]) -> list[Words] | None:
     return _of_pieces(text, starts, np.subtract(ends, starts, out=ends))
 
 
-def _of_pieces(text: bytes, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[Words] | None:
+def _of_pieces(text: bytes | memoryview, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[Words] | None:
     longest = max(1, int(lengths.max()))
-    if longest >= _MOST_WASTE * (len(text) / len(starts) + 8):
+    if longest > _LONGEST:
         return None
     # Each entry of this view is the eight bytes from one place on.
-    from_each_byte: Words = np.ndarray(len(text) + longest, np.uint64, text + bytes(longest + 8), strides=(1,))
+    from_each_byte: Words = np.ndarray(
+        len(text) + longest, np.uint64, b"".join([text, bytes(longest + 8)]), strides=(1,)
+    )
     words = []
     for skipped in range(0, longest, 8):
         word = from_each_byte[skipped:][starts]

@@ -20,7 +20,7 @@ Tensors = tuple[Tensor, Tensor, Tensor | None]
 
 
 def is_small(batch: Batch) -> bool:
-    """Whether a batch should wait. A label has twice the bytes of a prediction, which tells with few classes."""
+    """Whether a batch should wait. A label counts as two predictions, since it usually takes twice the bytes."""
     return batch.size + 2 * batch.target.numel() <= (CPU_BATCH if batch.preds.is_cpu else DEVICE_BATCH)
 
 

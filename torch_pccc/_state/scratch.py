@@ -18,11 +18,12 @@ _of_thread = threading.local()
 
 
 def carved(*pieces: tuple[tuple[int, ...], Any]) -> list[Tensor]:
-    """Return a tensor for each shape and NumPy dtype. The next call on this thread gives out the same memory."""
+    """Return a tensor for each shape and NumPy dtype. If they fit the scratch, the next call shares their memory."""
     starts = np.cumsum([0, *(-(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64 for shape, dtype in pieces)])
     if not hasattr(_of_thread, "memory"):
         _of_thread.memory = _aligned(SCRATCH_BYTES)
-    memory = _of_thread.memory if starts[-1] <= SCRATCH_BYTES else _aligned(starts[-1])
+    _of_thread.did_fit = starts[-1] <= SCRATCH_BYTES
+    memory = _of_thread.memory if _of_thread.did_fit else _aligned(starts[-1])
     with torch.inference_mode(False):  # or they would be read-only outside it
         return [
             torch.from_numpy(np.ndarray(*piece, memory, start)) for piece, start in zip(pieces, starts, strict=False)
@@ -35,12 +36,14 @@ def remembered(layout: Callable[..., Views]) -> Callable[..., Views]:
     @functools.wraps(layout)
     def recalled(*sizes: Hashable) -> Views:
         known = vars(_of_thread).setdefault("layouts", {})
-        if (layout, sizes) not in known:
+        if (views := known.get((layout, sizes))) is None:
             if len(known) >= _MOST_LAYOUTS:
                 known.clear()
             with torch.inference_mode(False):
-                known[layout, sizes] = layout(*sizes)
-        return known[layout, sizes]  # type: ignore[no-any-return]
+                views = layout(*sizes)
+            if _of_thread.did_fit:  # otherwise the views would keep memory of their own alive
+                known[layout, sizes] = views
+        return views  # type: ignore[no-any-return]
 
     return recalled
 

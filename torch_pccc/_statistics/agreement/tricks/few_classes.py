@@ -14,11 +14,14 @@ from torch_pccc._input.extremes import known_within
 from torch_pccc._input.faults import HIGHEST, LOWEST
 from torch_pccc._state.scratch import carved, remembered
 from torch_pccc._state.threads import threads_for
-from torch_pccc._statistics.agreement.tricks.many_classes import RUN, THREAD_WORK, BlockSums, are_probability_vectors
+from torch_pccc._statistics.agreement.tricks.sound_block import (
+    RUN_ELEMENTS,
+    THREAD_WORK,
+    BlockSums,
+    are_probability_vectors,
+)
 
 BLOCK = 2**18
-# The float32 total inside `softmax` can lose a rounding for each class, which beyond this many must be put right.
-_MOST_UNSCALED = 8
 
 
 class _Room(NamedTuple):
@@ -78,14 +81,14 @@ def _fill_with_probabilities(room: _Room, x: Tensor, from_logits: bool) -> bool:
         r.copy_(torch.sigmoid(runs, out=room.narrow))
     else:
         r.copy_(torch.softmax(room.narrow.copy_(runs), 1, out=room.narrow))
-        if classes > _MOST_UNSCALED:
-            r.div_(torch.sum(r, 1, keepdim=True, out=room.line))
+        # A confident model's 1 − p would otherwise be mostly the rounding of float32.
+        r.div_(torch.sum(r, 1, keepdim=True, out=room.line))
     return True
 
 
 @remembered
 def _room(rows: int, classes: int, threads: int) -> _Room:
-    runs = min(rows, threads * -(-rows * classes // (threads * RUN)))
+    runs = min(rows, threads * -(-rows * classes // (threads * RUN_ELEMENTS)))
     step, extra = divmod(rows, runs)
     length = step + extra
     both, line, narrow = carved(

@@ -25,7 +25,7 @@ _DEVICE_BYTES = 2**28
 
 def block_limit(batch: Batch, rules: Rules) -> int:
     """Return how many elements to sum at a time."""
-    narrow = may_sum_in_float32(batch, rules)
+    narrow = _stays_in_float32(batch, rules)
     if batch.preds.is_cpu:
         limit = 2 * blocks.CPU_BLOCK if narrow else blocks.CPU_BLOCK  # the same bytes either way
         return limit if _sets_the_label_aside(batch) else limit // 2  # otherwise the labels take as many again
@@ -38,7 +38,7 @@ def block_limit(batch: Batch, rules: Rules) -> int:
 def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[str, Tensor]:
     """Return the sums as matrices, with a row for each row of the block or else a single one."""
     sums_are_small = not (by_row and block.preds.ndim == 2)
-    narrow = may_sum_in_float32(block, rules) and block.size >= LEAST_IN_FLOAT32 and sums_are_small
+    narrow = _stays_in_float32(block, rules) and block.size >= LEAST_IN_FLOAT32 and sums_are_small
     dtype = torch.float32 if narrow else torch.float64
     screened, over = screen(block, rules, dtype), [*([] if by_row else [0]), *range(2, block.preds.ndim)]
     summed = _sums_beside_the_label if _sets_the_label_aside(block) else _sums_of_residuals
@@ -66,6 +66,11 @@ def may_sum_in_float32(batch: Batch, rules: Rules) -> bool:
     return rules.from_logits and batch.preds.is_floating_point() and batch.preds.itemsize <= 4 and batch.weight is None
 
 
+def _stays_in_float32(batch: Batch, rules: Rules) -> bool:
+    """With a one-hot label, the residuals of a class that is nearly always right would cancel in float32."""
+    return may_sum_in_float32(batch, rules) and batch.coding.target_is_indices == _sets_the_label_aside(batch)
+
+
 def _sets_the_label_aside(block: Batch) -> bool:
     return block.coding.target_is_indices and not (block.preds.is_cpu and block.coding.classes < _FEW_CLASSES)
 
@@ -79,7 +84,10 @@ def _sums_of_residuals(
         p = _probabilities(screened.preds, rules, dtype)
         classes = torch.arange(p.shape[1], dtype=dtype, device=p.device).view(-1, *[1] * (p.ndim - 2))
         y = torch.eq(y.to(dtype), classes, out=torch.empty_like(p))
-        fault_masks = improbable_preds(p, rules)
+        totals = p.sum(1, keepdim=True)
+        fault_masks = improbable_preds(p, rules, totals)
+        if rules.from_logits:  # a confident model's 1 − p would otherwise be mostly the rounding of float32
+            p.div_(totals)
     else:
         given = activated(screened.preds, rules)
         p = given.to(dtype, copy=given is screened.preds)

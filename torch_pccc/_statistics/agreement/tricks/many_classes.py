@@ -9,42 +9,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
 from torch_pccc._state.scratch import SCRATCH_BYTES, carved, remembered
 from torch_pccc._state.threads import threads_for
 from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
+from torch_pccc._statistics.agreement.tricks.sound_block import (
+    RUN_ELEMENTS,
+    THREAD_WORK,
+    BlockSums,
+    are_probability_vectors,
+)
 
 BLOCK = SCRATCH_BYTES // 8
-# PyTorch starts no thread for fewer elements than this.
-THREAD_WORK = 2**15
-# Squares are summed in runs, since the rounding of one long sum could pass 1e-12.
-RUN = 2**12
 # A softmax whose rows sum to 1 this nearly keeps P-CCC within its 1e-6 as it is.
 _HARMLESS_SCALE = 6e-7
 _MOST_ADDED_IN_TURN = 32
 # Rows are joined until they have about this many columns, and fewer rows than this are summed by a product.
 _LEAST_COLUMNS, _FEW_ROWS = 64, 128
-# Rows may be summed in float32 here. So one that is this near a limit is left to the definition.
-_ROUNDING = 1e-4
-
-
-class BlockSums(NamedTuple):
-    """The sums that do not follow from the number of rows. NaN predictions show in `rr`."""
-
-    r: Any
-    y: Any
-    rr: float
-    ry: float
 
 
 class _Room(NamedTuple):
-    """Views of the scratch, and what else follows from a block's shape."""
+    """Views of the scratch."""
 
     matrix: Tensor
     entries: Any  # the same, as a flat NumPy array
     runs: Tensor  # the same and the zeros that follow it, in runs of equal length
     zeros: Any
-    row_starts: Any
 
 
 def block_sums(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
@@ -55,36 +44,28 @@ def block_sums(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None
     return _of_logits(x, indices) if from_logits else _of_probabilities(x, indices)
 
 
-def are_probability_vectors(p: Tensor, row_sums: Tensor) -> bool:
-    """Whether rows with these sums are known to be sound."""
-    least, (low, high) = p.amin().item(), map(Tensor.item, row_sums.aminmax())
-    if not (least >= LOWEST and low >= 1 - SUM_SLACK + _ROUNDING and high <= 1 + SUM_SLACK - _ROUNDING):
-        return False
-    # An entry can pass the sum of its row only by as much as the others are below 0.
-    return high - p.shape[1] * min(least, 0) <= HIGHEST - _ROUNDING or p.amax().item() <= HIGHEST
-
-
 def _of_probabilities(p: Tensor, labels: Any) -> BlockSums | None:
     if not are_probability_vectors(p, p.sum(1)):
         return None
-    r, entries, runs, zeros, row_starts = _room(*p.shape, float)
+    rows, classes = p.shape
+    r, entries, runs, zeros = _room(rows, classes, float)
     r.copy_(p)
-    places = row_starts + labels
+    places = _places(labels, classes)
     entries[places] = own = entries.take(places) - 1
     zeros.fill(0)
     rr = np.square(torch.linalg.vector_norm(runs, dim=1).numpy()).sum()
-    return BlockSums(_by_class(r), np.bincount(labels, minlength=p.shape[1]), rr, own.sum())
+    return BlockSums(_by_class(r), np.bincount(labels, minlength=classes), rr, own.sum())
 
 
 def _of_logits(x: Tensor, labels: Any) -> BlockSums:
     """With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label)."""
     rows, classes = x.shape
-    others, entries, _, _, row_starts = _room(rows, classes, np.float32 if x.itemsize == 4 else float)
+    others, entries, _, _ = _room(rows, classes, np.float32 if x.itemsize == 4 else float)
     torch.softmax(x, 1, out=others)
     if rows * classes < LEAST_IN_FLOAT32:
         others = others.double()
         entries = others.numpy().ravel()
-    places = row_starts + labels
+    places = _places(labels, classes)
     own = entries.take(places).astype(np.float64, copy=False)
     entries[places] = 0
 
@@ -98,12 +79,17 @@ def _of_logits(x: Tensor, labels: Any) -> BlockSums:
     return BlockSums(r, np.bincount(labels, minlength=classes), (miss * miss + lengths * lengths).sum(), -miss.sum())
 
 
+def _places(labels: Any, classes: int) -> Any:
+    """Return where each row's labelled entry lies in the flat matrix."""
+    return np.arange(0, len(labels) * classes, classes) + labels
+
+
 @remembered
 def _room(rows: int, classes: int, dtype: Any) -> _Room:
     size = rows * classes
-    (runs,) = carved(((-(-size // RUN), RUN), dtype))
+    (runs,) = carved(((-(-size // RUN_ELEMENTS), RUN_ELEMENTS), dtype))
     entries, matrix = runs.numpy().ravel(), runs.view(-1)[:size].view(rows, classes)
-    return _Room(matrix, entries, runs, entries[size:], np.arange(0, size, classes))
+    return _Room(matrix, entries, runs, entries[size:])
 
 
 def _scaled_and_partly_summed(p: Tensor, scale: Any) -> Tensor:

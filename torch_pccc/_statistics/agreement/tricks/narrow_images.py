@@ -27,7 +27,7 @@ def fits(batch: Batch) -> bool:
 
 
 def block_limit(batch: Batch) -> int:
-    """Return how many elements `block_sums` takes at a time. It can cut them further only between images."""
+    """Return how many elements `block_sums` takes at a time. Its chunks hold whole images."""
     return narrow_logits.block_limit(batch) if batch.size // batch.rows <= narrow_logits.CHUNK else narrow_logits.CHUNK
 
 
@@ -40,7 +40,7 @@ def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
     torch.ne(label, given, out=marks[0])
     is_ignored = None if code is None else torch.eq(given, code, out=marks[2])
 
-    # The marks travel in the place of weights, so that they are cut into the same chunks.
+    # `is_ignored` travels in the place of weights, so that it is cut into the same chunks.
     chunks = row_blocks(block._replace(target=label, weight=is_ignored), narrow_logits.CHUNK)
     minus_one = label.new_full((), -1, dtype=torch.float32)
     found = [_read(chunk, stand_in, minus_one) for chunk in chunks]

@@ -1,0 +1,32 @@
+"""What `few_classes.py` and `many_classes.py` share."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
+
+# PyTorch starts no thread for fewer elements than this.
+THREAD_WORK = 2**15
+# Products are summed in runs of about this many, since the rounding of one long sum could pass 1e-12.
+RUN_ELEMENTS = 2**12
+# Rows may be summed in float32. So one that is this near a limit is left to the definition.
+_ROUNDING = 1e-4
+
+
+class BlockSums(NamedTuple):
+    """The sums that do not follow from the number of rows. NaN predictions show in `rr`."""
+
+    r: Any
+    y: Any
+    rr: float
+    ry: float
+
+
+def are_probability_vectors(p: Tensor, row_sums: Tensor) -> bool:
+    """Whether rows with these sums are known to be sound."""
+    least, (low, high) = p.amin().item(), map(Tensor.item, row_sums.aminmax())
+    if not (least >= LOWEST and low >= 1 - SUM_SLACK + _ROUNDING and high <= 1 + SUM_SLACK - _ROUNDING):
+        return False
+    # An entry can pass the sum of its row only by as much as the others are below 0.
+    return high - p.shape[1] * min(least, 0) <= HIGHEST - _ROUNDING or p.amax().item() <= HIGHEST
