@@ -193,7 +193,7 @@ def sums_of_sound_rows(batch, rules):
 
 
 NARROW_WAYS = {
-    "sound rows": (sums_of_sound_rows, [9, 15, 300, 2047]),
+    "sound rows": (sums_of_sound_rows, [9, 15, 48, 300, 2047]),
     "in place": (lambda batch, rules: statistic_of(rules).totals(batch), [11, 32, 300]),
     "narrow logits": (lambda b, rules: statistic_of(rules).fields.pack(narrow_logits.block_sums(b, rules)), [32, 300]),
     "narrow images": (lambda b, rules: statistic_of(rules).fields.pack(narrow_images.block_sums(b, rules)), [32]),
@@ -216,6 +216,19 @@ def test_a_confident_model_keeps_six_digits_in_float32(way, classes, wrong):
         exact = functional.agreement(x.double().softmax(1), y, "multiclass", class_dim=1)
         close(found["pccc"], exact.pccc, 1e-6)
         close(found["brier"], exact.brier, 1e-6 * max(1, exact.brier.item()))
+
+
+@pytest.mark.parametrize("label_type", [torch.int64, torch.float32])
+@pytest.mark.parametrize("classes", [16, 48, 1000, 50_000])
+@pytest.mark.parametrize("work", [0, math.inf], ids=["kernel", "torch"])
+def test_equal_rows_of_logits_keep_six_digits(work, classes, label_type, monkeypatch):
+    """An untrained model can give these, and their roundings do not cancel."""
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", work)
+    y = (torch.arange(max(4, 2**16 // classes + 1)) % 7).to(label_type)
+    for lead in torch.linspace(0, 12, 20):
+        x = torch.zeros(len(y), classes).index_fill_(1, torch.tensor(0), lead)
+        exact = (x.double().softmax(1) - (y[:, None] == torch.arange(classes)).double()).square().sum(1).mean().item()
+        close(functional.brier_score(x, y, "multiclass", from_logits=True), exact, 1e-6 * max(1, exact))
 
 
 @pytest.mark.parametrize("way", [*NARROW_WAYS, "kernel"])

@@ -168,7 +168,8 @@ def _probabilities(preds: Tensor, rules: Rules, dtype: torch.dtype) -> Tensor:
 
 def _squared_lengths(others: Tensor, scale: Tensor | None) -> Tensor:
     """Return |scale · vector|² for each position."""
-    if others.is_cpu and others.stride(1) != 1:  # `vector_norm` is vectorised only along memory
+    # On the CPU, `vector_norm` uses vectors only along memory, and in float32 it loses digits on long rows.
+    if others.is_cpu and (others.stride(1) != 1 or others.dtype == torch.float32):
         squares = others.square().sum(1, keepdim=True)
         return squares if scale is None else squares.mul_(scale).mul_(scale)
     lengths = torch.linalg.vector_norm(others, dim=1, keepdim=True)

@@ -20,9 +20,10 @@ from torch_pccc._statistics.agreement.tricks.sound_block import (
 )
 
 BLOCK = SCRATCH_BYTES // 8
-# A softmax whose rows sum to 1 this nearly keeps P-CCC within its 1e-6 as it is.
-_HARMLESS_SCALE = 6e-7
-_MOST_ADDED_IN_TURN = 32
+# A softmax whose rows sum to 1 this nearly keeps P-CCC within its 1e-6 as it is. Up to so many classes it always does.
+_HARMLESS_SCALE, _MOST_UNSCALED = 6e-7, 48
+# In float32, `vector_norm` keeps six digits of no more equal numbers than this.
+_NARROW_RUN_ELEMENTS = 2**8
 # Rows are joined until they have about this many columns, and fewer rows than this are summed by a product.
 _LEAST_COLUMNS, _FEW_ROWS = 64, 128
 
@@ -48,35 +49,39 @@ def _of_probabilities(p: Tensor, labels: Any) -> BlockSums | None:
     if not are_probability_vectors(p, p.sum(1)):
         return None
     rows, classes = p.shape
-    r, entries, runs, zeros = _room(rows, classes, float)
+    r, entries, *_ = room = _room(rows, classes, float)
     r.copy_(p)
     places = _places(labels, classes)
     entries[places] = own = entries.take(places) - 1
-    zeros.fill(0)
-    rr = np.square(torch.linalg.vector_norm(runs, dim=1).numpy()).sum()
-    return BlockSums(_by_class(r), np.bincount(labels, minlength=classes), rr, own.sum())
+    return BlockSums(_by_class(r), np.bincount(labels, minlength=classes), _sum_of_squares(room), own.sum())
 
 
 def _of_logits(x: Tensor, labels: Any) -> BlockSums:
     """With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label)."""
     rows, classes = x.shape
-    others, entries, _, _ = _room(rows, classes, np.float32 if x.itemsize == 4 else float)
-    torch.softmax(x, 1, out=others)
-    if rows * classes < LEAST_IN_FLOAT32:
-        others = others.double()
-        entries = others.numpy().ravel()
+    is_narrow = x.itemsize == 4 and rows * classes >= LEAST_IN_FLOAT32
+    others, entries, *_ = room = _room(rows, classes, np.float32 if is_narrow else float)
+    if others.dtype == x.dtype:
+        torch.softmax(x, 1, out=others)
+    else:
+        others.copy_(x.softmax(1))
     places = _places(labels, classes)
-    own = entries.take(places).astype(np.float64, copy=False)
+    own = entries.take(places) if classes > _MOST_UNSCALED else None
     entries[places] = 0
+    miss = others.sum(1).numpy().astype(np.float64, copy=False)
+    if own is not None:
+        # The float32 total inside `softmax` loses the tail of a large vocabulary, and this one does not.
+        scale = 1 / (own + miss)
+        miss = miss * scale
+        if not abs(scale - 1).max() <= _HARMLESS_SCALE:
+            others.mul_(torch.from_numpy(scale.astype(entries.dtype)[:, None]))
+    r, rr = _by_class(others) - np.bincount(labels, miss, classes), _sum_of_squares(room) + np.square(miss).sum()
+    return BlockSums(r, np.bincount(labels, minlength=classes), rr, -miss.sum())
 
-    # The float32 total inside `softmax` loses the tail of a large vocabulary, and this one does not.
-    rest = others.sum(1).numpy()
-    scale = 1 / (own + rest)
-    miss, lengths = rest * scale, torch.linalg.vector_norm(others, dim=1).numpy() * scale
-    if not abs(scale - 1).max() <= _HARMLESS_SCALE:
-        others = _scaled_and_partly_summed(others, scale.astype(entries.dtype))
-    r = _by_class(others) - np.bincount(labels, miss, classes)
-    return BlockSums(r, np.bincount(labels, minlength=classes), (miss * miss + lengths * lengths).sum(), -miss.sum())
+
+def _sum_of_squares(room: _Room) -> Any:
+    room.zeros.fill(0)
+    return np.square(torch.linalg.vector_norm(room.runs, dim=1).numpy(), dtype=np.float64).sum()
 
 
 def _places(labels: Any, classes: int) -> Any:
@@ -87,18 +92,10 @@ def _places(labels: Any, classes: int) -> Any:
 @remembered
 def _room(rows: int, classes: int, dtype: Any) -> _Room:
     size = rows * classes
-    (runs,) = carved(((-(-size // RUN_ELEMENTS), RUN_ELEMENTS), dtype))
+    run = RUN_ELEMENTS if dtype is float else _NARROW_RUN_ELEMENTS
+    (runs,) = carved(((-(-size // run), run), dtype))
     entries, matrix = runs.numpy().ravel(), runs.view(-1)[:size].view(rows, classes)
     return _Room(matrix, entries, runs, entries[size:])
-
-
-def _scaled_and_partly_summed(p: Tensor, scale: Any) -> Tensor:
-    """Do both in one pass. It adds rows one after another, so in float32 it is given only a few for each sum."""
-    rows = p.shape[0]
-    threads = threads_for(p.numel(), THREAD_WORK)
-    starts = np.arange(0, rows, min(_MOST_ADDED_IN_TURN, -(-rows // threads)))
-    indices, offsets, weights = map(torch.from_numpy, (np.arange(rows), starts, scale))
-    return torch.embedding_bag(p, indices, offsets, per_sample_weights=weights)[0]
 
 
 def _by_class(p: Tensor) -> Any:
