@@ -12,7 +12,7 @@ from torch_pccc._input.familiar import Familiar
 
 # In elements: the largest batch that waits, and how much may wait in all. Copying a larger batch would cost more than
 # it saves. An accelerator copies quickly and launches slowly.
-CPU_BATCH, CPU_TOTAL = 2**17, 2**19
+CPU_BATCH, CPU_TOTAL = 2**18, 2**20
 DEVICE_BATCH, DEVICE_TOTAL = 2**21, 2**24
 MOST_BATCHES = 256
 

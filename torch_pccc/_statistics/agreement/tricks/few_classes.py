@@ -17,7 +17,7 @@ from torch_pccc._state.threads import threads_for
 from torch_pccc._statistics.agreement.tricks.sound_block import (
     RUN_ELEMENTS,
     THREAD_WORK,
-    BlockSums,
+    RunningSums,
     are_probability_vectors,
 )
 
@@ -43,13 +43,13 @@ def fits(classes: int, from_logits: bool) -> bool:
     return classes < (16 if from_logits else 10)
 
 
-def block_sums(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
-    """Sum some rows, unless they may have faults."""
+def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -> bool:
+    """Add some rows, and return whether they were sound. If not, the sums are spoiled."""
     rows, classes = x.shape
     room = _room(rows, classes, threads_for(rows * classes, THREAD_WORK))
     _, r, y, line, _, both, overlap, factors, class_indices = room
     if not _fill_with_probabilities(room, x, from_logits):
-        return None
+        return False
     labels = labels.as_strided(line.shape, (room.step, 1, 1))
     if classes == 1:
         y.copy_(labels)
@@ -59,11 +59,14 @@ def block_sums(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None
     if overlap is not None:
         overlap.zero_()
     r_sums, counts = both.sum(3).numpy().sum(0)
+    rr, ry = torch.bmm(*factors).numpy().sum((0, 1))
+    sums.r += r_sums
+    sums.y += counts
+    sums.rr += rr
+    sums.ry += ry
     if classes == 1:  # of all integers, only 0 and 1 are no smaller than their squares
-        labels_are_sound = np.square(torch.linalg.vector_norm(y, dim=2).numpy()).sum() - counts[0] < 1
-    else:  # a wrong label sets no class
-        labels_are_sound = counts.sum() == rows
-    return BlockSums(r_sums, counts, *torch.bmm(*factors).numpy().sum((0, 1))) if labels_are_sound else None
+        return bool(np.square(torch.linalg.vector_norm(y, dim=2).numpy()).sum() - counts[0] < 1)
+    return bool(counts.sum() == rows)  # a wrong label sets no class
 
 
 def _fill_with_probabilities(room: _Room, x: Tensor, from_logits: bool) -> bool:

@@ -15,7 +15,7 @@ from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
 from torch_pccc._statistics.agreement.tricks.sound_block import (
     RUN_ELEMENTS,
     THREAD_WORK,
-    BlockSums,
+    RunningSums,
     are_probability_vectors,
 )
 
@@ -37,26 +37,29 @@ class _Room(NamedTuple):
     zeros: Any
 
 
-def block_sums(x: Tensor, labels: Tensor, from_logits: bool) -> BlockSums | None:
-    """Sum some rows, unless they may have faults."""
+def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -> bool:
+    """Add some rows, and return whether they were sound."""
     indices = labels.numpy()
-    if indices.view(np.uint64).max() >= x.shape[1]:  # as an unsigned number, a negative label is a huge one
-        return None
-    return _of_logits(x, indices) if from_logits else _of_probabilities(x, indices)
+    # As an unsigned number, a negative label is a huge one.
+    if indices.view(np.uint64).max() >= x.shape[1] or not (from_logits or are_probability_vectors(x, x.sum(1))):
+        return False
+    (_add_logits if from_logits else _add_probabilities)(sums, x, indices)
+    np.add.at(sums.y, indices, 1.0)
+    return True
 
 
-def _of_probabilities(p: Tensor, labels: Any) -> BlockSums | None:
-    if not are_probability_vectors(p, p.sum(1)):
-        return None
+def _add_probabilities(sums: RunningSums, p: Tensor, labels: Any) -> None:
     rows, classes = p.shape
     r, entries, *_ = room = _room(rows, classes, float)
     r.copy_(p)
     places = _places(labels, classes)
     entries[places] = own = entries.take(places) - 1
-    return BlockSums(_by_class(r), np.bincount(labels, minlength=classes), _sum_of_squares(room), own.sum())
+    sums.rr += _sum_of_squares(room)
+    sums.ry += own.sum()
+    _add_by_class(sums.r, r)
 
 
-def _of_logits(x: Tensor, labels: Any) -> BlockSums:
+def _add_logits(sums: RunningSums, x: Tensor, labels: Any) -> None:
     """With the labelled entry set aside, r is p everywhere else, and −miss there, where miss = 1 − p(label)."""
     rows, classes = x.shape
     is_narrow = x.itemsize == 4 and rows * classes >= LEAST_IN_FLOAT32
@@ -75,8 +78,13 @@ def _of_logits(x: Tensor, labels: Any) -> BlockSums:
         miss = miss * scale
         if not abs(scale - 1).max() <= _HARMLESS_SCALE:
             others.mul_(torch.from_numpy(scale.astype(entries.dtype)[:, None]))
-    r, rr = _by_class(others) - np.bincount(labels, miss, classes), _sum_of_squares(room) + np.square(miss).sum()
-    return BlockSums(r, np.bincount(labels, minlength=classes), rr, -miss.sum())
+    sums.rr += _sum_of_squares(room) + np.square(miss).sum()
+    sums.ry -= miss.sum()
+    _add_by_class(sums.r, others)
+    if rows < classes:  # `bincount` would go through every class
+        np.subtract.at(sums.r, labels, miss)
+    else:
+        sums.r -= np.bincount(labels, miss, classes)
 
 
 def _sum_of_squares(room: _Room) -> Any:
@@ -98,16 +106,21 @@ def _room(rows: int, classes: int, dtype: Any) -> _Room:
     return _Room(matrix, entries, runs, entries[size:])
 
 
-def _by_class(p: Tensor) -> Any:
+def _add_by_class(total: Any, p: Tensor) -> None:
     """Sum over the rows. Left to itself, PyTorch would give each thread some columns, and be slow on a few of them."""
     rows, classes = p.shape
     threads, fold = threads_for(rows * classes, THREAD_WORK), max(1, _LEAST_COLUMNS // classes)
     if threads * fold == 1 or rows < 4 * threads * fold:
-        return p.sum(0).numpy()
+        total += p.sum(0).numpy()
+        return
     even = rows - rows % (threads * fold)
     shares = (p if even == rows else p[:even]).view(threads, -1, fold * classes)
     # A product reads long rows in the order of memory. In float32 it would obey the user's setting of its precision.
     is_wide = rows < _FEW_ROWS and p.itemsize == 8
     parts = p.new_ones(threads, 1, shares.shape[1]).bmm(shares) if is_wide else shares.sum(1)
-    sums = parts.numpy().reshape(-1, classes).sum(0, np.float64)
-    return sums if even == rows else sums + p.numpy()[even:].sum(0, np.float64)
+    for rest in (parts.numpy().reshape(-1, classes), p.numpy()[even:]):
+        if len(rest) > 2:
+            total += rest.sum(0, np.float64)
+        else:
+            for row in rest:
+                total += row

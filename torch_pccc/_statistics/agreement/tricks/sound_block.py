@@ -1,7 +1,9 @@
 """What `few_classes.py` and `many_classes.py` share."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
@@ -14,13 +16,14 @@ RUN_ELEMENTS = 2**12
 _ROUNDING = 1e-4
 
 
-class BlockSums(NamedTuple):
+@dataclass
+class RunningSums:
     """The sums that do not follow from the number of rows. NaN predictions show in `rr`."""
 
-    r: Any
-    y: Any
-    rr: float
-    ry: float
+    r: NDArray[np.float64]
+    y: NDArray[np.float64]
+    rr: float = 0
+    ry: float = 0
 
 
 def are_probability_vectors(p: Tensor, row_sums: Tensor) -> bool:

@@ -15,6 +15,7 @@ from torch_pccc._input.tracing import is_real_memory
 from torch_pccc._input.values import as_real
 from torch_pccc._state.fields import Fields
 from torch_pccc._statistics.agreement.tricks import few_classes, many_classes
+from torch_pccc._statistics.agreement.tricks.sound_block import RunningSums
 
 
 def fits(batch: Batch, rules: Rules) -> bool:
@@ -37,20 +38,17 @@ def totals(batch: Batch, rules: Rules, fields: Fields) -> Tensor | None:
     # The blocks are of even size, since a short last one would cost nearly as much as a whole one.
     blocks = -(-preds.shape[0] // max(1, way.BLOCK // classes))
     pieces = [(preds, labels)] if blocks == 1 else zip(preds.chunk(blocks), labels.chunk(blocks), strict=True)
-    r, y, count, rr, ry = flat[spans["r"]], flat[spans["y"]], 0, 0.0, 0.0
+    sums, count = RunningSums(flat[spans["r"]], flat[spans["y"]]), 0
     for x, given in pieces:
         given = given.long()
         if rules.ignored_code is not None:
             kept = torch.from_numpy(np.flatnonzero(given.numpy() != rules.ignored_code))
             x, given = x.index_select(0, kept), given.index_select(0, kept)
-        if rows := x.shape[0]:
-            sums = way.block_sums(as_real(x), given, rules.from_logits)
-            if sums is None or math.isnan(sums.rr):
-                return None
-            r += sums.r
-            y += sums.y
-            count, rr, ry = count + rows, rr + sums.rr, ry + sums.ry
-    numbers = {"positions": count, "count": count, "w": count, "ww": count, "rr": rr, "ry": ry}
-    for name, number in (numbers | {"yy": y[0] if classes == 1 else count}).items():
+        rows = x.shape[0]
+        if rows and (not way.add_block(sums, as_real(x), given, rules.from_logits) or math.isnan(sums.rr)):
+            return None
+        count += rows
+    numbers = {"positions": count, "count": count, "w": count, "ww": count, "rr": sums.rr, "ry": sums.ry}
+    for name, number in (numbers | {"yy": sums.y[0] if classes == 1 else count}).items():
         flat[spans[name].start] = number
     return torch.from_numpy(flat)
