@@ -1,7 +1,7 @@
 """The same sums as `AgreementStatistic.terms`, in PyTorch but with less memory traffic.
 
 These make one full-size copy of a block and work on it in place, so they serve only where no gradient is wanted. For
-a large block of narrow logits that copy stays in float32, and only the sums are widened.
+a large block of narrow logits that copy mostly stays in float32, and only the sums are widened.
 """
 
 import math
