@@ -246,6 +246,18 @@ def test_a_model_that_finds_a_very_rare_class_keeps_six_digits(way, classes, mon
         close(statistic.headline(statistic.fields.view(sums))["pccc"], exact, 1e-6)
 
 
+@pytest.mark.parametrize("label_type", [torch.int64, torch.float32])
+@pytest.mark.parametrize("task", ["binary", "multilabel"])
+@pytest.mark.parametrize("work", [0, math.inf], ids=["kernel", "torch"])
+def test_a_model_that_finds_very_rare_non_events_keeps_six_digits(work, task, label_type, monkeypatch):
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", work)
+    y = (torch.arange(2**18) >= 2).to(label_type)
+    y = y if task == "binary" else torch.stack([y, y], 1)
+    for lead in (5.0, 6.0, 7.0, math.inf):
+        x = (2.0 * y - 1) * lead
+        close(functional.pccc(x, y, task, from_logits=True), functional.pccc(x.double().sigmoid(), y, task), 1e-6)
+
+
 def test_the_value_of_one_step():
     cases = [case for seed in range(1500) if one_step.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
     assert len(cases) > 100

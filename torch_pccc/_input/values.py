@@ -84,12 +84,12 @@ def screen(block: Batch, rules: Rules, dtype: torch.dtype = torch.float64) -> Sc
 
 
 def activated(preds: Tensor, rules: Rules) -> Tensor:
-    """Return probabilities. Logits narrower than float64 are activated in float32."""
+    """Return probabilities. Those of logits are float64, though narrower logits take their powers in float32."""
     if not rules.from_logits:
         return preds
-    logits = as_real(preds)
     if rules.task != "multiclass":
-        return logits.sigmoid()
+        return preds.double().sigmoid()  # in float32, a confident model's 1 − p would be mostly rounding
+    logits = as_real(preds)
     # The float32 total of `softmax` would lose the tail of a large vocabulary.
     powers = (logits - logits.detach().amax(1, keepdim=True)).exp().double()
     return powers / powers.sum(1, keepdim=True)

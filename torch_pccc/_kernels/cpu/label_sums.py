@@ -20,7 +20,7 @@ from torch_pccc._kernels.cpu.tiles import (
     weighed,
     weights_along_positions,
 )
-from torch_pccc._kernels.cpu.vector_math import sigmoid
+from torch_pccc._kernels.cpu.vector_math import packed_sigmoid, unpacked_sigmoid
 from torch_pccc._kernels.cpu.vectors import (
     Vector,
     all_of,
@@ -93,7 +93,7 @@ def _are_fine(job: Job, s: _Sums) -> bool:
 @inlined
 def _sigmoid_of_some(logits: Vector, count: int) -> Vector:
     """This runs in loops of its own. Beside the sums, its long chain of steps would hold them up."""
-    return sigmoid(logits) if count >= LANES else where(lanes() < count, sigmoid(logits), 0)
+    return packed_sigmoid(logits) if count >= LANES else where(lanes() < count, packed_sigmoid(logits), 0)
 
 
 @inlined
@@ -117,8 +117,11 @@ def label_sums(
                 _activate_label(inputs, tile, k, values)
             for i in range(0, tile.length, LANES):
                 read_ahead(preds, offset_of(preds, tile, i, k), AHEAD)
-                narrow = load(values, i) if inputs.logits else preds_along_positions(values, preds, tile, i, k)
-                p, y = converted(narrow, np.float64), along_positions(target, tile, i, k)
+                if inputs.logits:
+                    p = unpacked_sigmoid(load(values, i))
+                else:
+                    p = converted(preds_along_positions(values, preds, tile, i, k), np.float64)
+                y = along_positions(target, tile, i, k)
                 if is_uniform:
                     sums = _with_plain(sums, p, y)
                 else:
@@ -255,7 +258,7 @@ def _add_columns(
             read_ahead(preds, at_preds, tile.length * preds.inner_step * preds.itemsize)
             read_ahead(target, at_target, tile.length * target.inner_step * target.itemsize)
             if inputs.logits:
-                p = converted(load(values, row * pitch + column), np.float64)
+                p = unpacked_sigmoid(load(values, row * pitch + column))
             else:
                 p = converted(load_like(values, preds.kind, preds.address, at_preds, 1, count), np.float64)
             y = load_as_float64(target.kind, target.address, at_target, 1, count)

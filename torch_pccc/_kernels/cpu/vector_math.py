@@ -49,11 +49,19 @@ def exp(x: Any) -> Any:
 
 
 @inlined
-def sigmoid(x: Vector) -> Vector:
-    """Return 1 / (1 + e**−x), with no overflow."""
+def packed_sigmoid(x: Vector) -> Vector:
+    """Return p = 1 / (1 + e**−x) where x <= 0, and elsewhere p − 1, which keeps its digits in float32 as p does not."""
     is_positive = x > 0
     power = exp(where(is_positive, 0 - x, x))
-    return where(is_positive, 1, power) / (1 + power)
+    smaller_side = power / (1 + power)
+    return where(is_positive, -1e-37 - smaller_side, smaller_side)  # a result of 0 would lose its sign
+
+
+@inlined
+def unpacked_sigmoid(packed: Vector) -> Vector:
+    """Return the float64 p of a `packed_sigmoid`."""
+    wide = converted(packed, np.float64)
+    return where(wide < 0, wide + 1, wide)
 
 
 @inlined

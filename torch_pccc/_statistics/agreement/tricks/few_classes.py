@@ -78,10 +78,10 @@ def _fill_with_probabilities(room: _Room, x: Tensor, from_logits: bool) -> bool:
         if classes == 1:
             return known_within(x, LOWEST, HIGHEST)
         return are_probability_vectors(x, torch.sum(r, 1, keepdim=True, out=room.line))
-    if x.itemsize == 8:
-        r.copy_(runs.sigmoid() if classes == 1 else runs.softmax(1))
-    elif classes == 1:
-        r.copy_(torch.sigmoid(runs, out=room.narrow))
+    if classes == 1:
+        r.copy_(runs).sigmoid_()
+    elif x.itemsize == 8:
+        r.copy_(runs.softmax(1))
     else:
         r.copy_(torch.softmax(room.narrow.copy_(runs), 1, out=room.narrow))
         # A confident model's 1 − p would otherwise be mostly the rounding of float32.

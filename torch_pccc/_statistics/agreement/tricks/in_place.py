@@ -1,7 +1,7 @@
 """The same sums as `AgreementStatistic.terms`, in PyTorch but with less memory traffic.
 
 These make one full-size copy of a block and work on it in place, so they serve only where no gradient is wanted. For
-a large block of narrow logits that copy mostly stays in float32, and only the sums are widened.
+a large block of narrow multiclass logits that copy mostly stays in float32, and only the sums are widened.
 """
 
 import math
@@ -67,8 +67,8 @@ def may_sum_in_float32(batch: Batch, rules: Rules) -> bool:
 
 
 def _stays_in_float32(batch: Batch, rules: Rules) -> bool:
-    """With a one-hot label, the residuals of a class that is nearly always right would cancel in float32."""
-    return may_sum_in_float32(batch, rules) and batch.coding.target_is_indices == _sets_the_label_aside(batch)
+    """With a label for each class, the residuals of a class that is nearly always right would cancel in float32."""
+    return may_sum_in_float32(batch, rules) and _sets_the_label_aside(batch)
 
 
 def _sets_the_label_aside(block: Batch) -> bool:
