@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
 from samples import TASKS, both, close, draw, make, weights, with_ignored
-from torch_pccc._input import values
+from torch_pccc._input import misreading, values
 from variants import VARIANTS
 
 every_variant = pytest.mark.parametrize("v", VARIANTS.values(), ids=VARIANTS)
@@ -87,3 +87,20 @@ def test_counting_faults_finds_none_in_valid_input(task, monkeypatch):
         metric = make(task, ignore_index=-100, confidence=0.95)
         metric.update(p, y, weights(23))
         close(both(metric.summary()), oracle.agreement(p, y, task, sample_weight=weights(23), ignore_index=-100))
+
+
+@pytest.mark.parametrize("mistake", ["applied twice", "two columns"])
+def test_glances_refuse_input_that_means_something_else_until_a_batch_clears_it(mistake, monkeypatch):
+    """An accelerator keeps copies of a few vectors, where the CPU looks at each batch."""
+    monkeypatch.setattr(misreading, "has_values", lambda _: False)
+    p, y = draw("multiclass", classes=2, positions=(3,), dtype=torch.float32)
+    metric, sound = make("multiclass", 2, from_logits=True), p.log()
+    if mistake == "two columns":
+        metric, p, y, sound = make("binary"), p[..., 0], torch.nn.functional.one_hot(y[:, 0]), p[..., 0] / 2
+    for _ in range(3):
+        metric.update(p, y)
+    p.copy_(sound)
+    with pytest.raises(ValueError, match=mistake):
+        metric.compute()
+    metric.update(p, y)
+    assert metric.compute().isfinite()

@@ -118,6 +118,7 @@ class Pipeline(Generic[Record]):
             self.stream.loaded.clear()
             owner.stream.loaded.clear()
         faults = life.faults_of_reading()
+        self.stream.prepare_to_report()
         state = self.stream.all_rows(faults) if channel is None else self.across_ranks(channel, faults)
         self.note_reported()
         return state

@@ -135,6 +135,10 @@ class Stream(Generic[Record]):
 
     # Reading. Whatever reads must go through `own_rows`, which empties the backlog.
 
+    def prepare_to_report(self) -> None:
+        """Do what is quicker on the host, for a caller that will wait for the device anyway."""
+        self._suspicion.read_back()
+
     def own_rows(self, faults_too: Iterable[str] = ()) -> Any:
         """Return the state of the rows that were not loaded. The caller must not change it."""
         self._flush()
