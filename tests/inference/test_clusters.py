@@ -212,6 +212,7 @@ def test_intervals_hold_with_ten_events_and_an_overconfident_model():
 
 
 @pytest.mark.parametrize("rows", [150_000, 700_000])
+@pytest.mark.usefixtures("backend")
 def test_very_many_clusters_give_the_standard_error_of_the_definition(rows):
     p, y = (tensor.double().numpy() for tensor in draw("binary", rows))
     cluster = np.random.default_rng(0).integers(90_000, size=rows)
@@ -224,6 +225,7 @@ def test_very_many_clusters_give_the_standard_error_of_the_definition(rows):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("from_logits", [False, True])
+@pytest.mark.usefixtures("backend")
 def test_hard_binary_labels_give_the_clustered_interval_of_the_same_labels_as_reals(weighted, from_logits):
     p, y = draw("binary", 60)
     p, y = torch.where(torch.tensor(PATIENTS == 3), torch.nan, p), torch.where(torch.tensor(PATIENTS == 3), -1, y)
@@ -234,6 +236,7 @@ def test_hard_binary_labels_give_the_clustered_interval_of_the_same_labels_as_re
         close(getattr(hard, name), getattr(real, name), 1e-12)
 
 
+@pytest.mark.usefixtures("backend")
 def test_wrong_binary_labels_in_clusters_are_reported():
     with pytest.raises(ValueError, match="`target` has 2 invalid entries"):
         agreement(A[0], [0, 1, 7, -3, 1, 0], "binary", cluster=[0, 0, 1, 1, 2, 2], confidence=0.95)

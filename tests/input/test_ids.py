@@ -8,8 +8,10 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from torch_pccc._input import ids
+from torch_pccc._input import ids, text_words
+from torch_pccc._kernels import dispatch
 
+pytestmark = pytest.mark.usefixtures("backend")
 KINDS = {
     "dense": lambda numbers: numbers - 77,
     "small type": lambda numbers: (numbers % 200 - 100).astype(np.int8),
@@ -118,3 +120,16 @@ def test_rows_that_share_long_strings_take_no_copy_of_them():
         assert tracemalloc.get_traced_memory()[1] < 200 * len(prompts)
     finally:
         tracemalloc.stop()
+
+
+def test_the_kernels_may_take_over_in_the_middle_of_a_column(monkeypatch):
+    monkeypatch.setattr(text_words, "_STRINGS_AT_ONCE", 1000)
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", dispatch.FAMILIES["cpu.clusters"].work + 200_000)
+    text = ([*FURTHER_TEXTS["prefixes"], *FURTHER_TEXTS["beyond ASCII"], "x" * 40, *many_texts()[:1500]]) * 12
+    check_text(text, text)
+
+
+def test_words_that_crowd_into_one_slot_are_numbered_too():
+    """These undo the kernel's mixing, which then sends them all to its first slot."""
+    mixed = np.arange(50_000, dtype=np.uint64) * np.uint64(pow(0x9E3779B97F4A7C15, -1, 2**64))
+    check(np.tile(mixed ^ (mixed >> np.uint64(32)), 2))

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import oracle
 from programs import ROOT, run
 from samples import TASKS, close, draw, make, stream
-from torch_pccc import PCCC, CalibrationError, Concordance
+from torch_pccc import PCCC, CalibrationError, Concordance, functional
 from torch_pccc._kernels import dispatch
 from torch_pccc.functional import brier_score, calibration, pccc, ranking
 
@@ -139,6 +139,13 @@ def test_kernels_take_over_only_after_enough_work(monkeypatch):
                 for m in [stream(Concordance(), p.round().repeat(9999), y.repeat(9999), size=10**6)]
             ],
         ),
+        (
+            "clusters",
+            ["of_separated", "of_scattered_words", "sums_by_outcome"],
+            lambda p, y: functional.agreement(
+                p.repeat(200), y.repeat(200), "binary", confidence=0.95, cluster=[f"p{row % 99}" for row in range(4600)]
+            ),
+        ),
     ],
 )
 def test_each_kernel_really_takes_its_hot_case(family, passes, score, monkeypatch):
@@ -164,7 +171,7 @@ def test_compute_on_cpu_is_refused():
 
 SCORING = """
 import sys, torch, torch_pccc
-from torch_pccc import functional
+from torch_pccc import functional, functional
 from torch_pccc._kernels import dispatch
 {setup}
 dispatch.WORK_BEFORE_COMPILING = {work}

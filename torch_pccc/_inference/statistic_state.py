@@ -20,10 +20,10 @@ from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.rules import checked_confidence
 from torch_pccc._input.tracing import has_values, only_operations_count
+from torch_pccc._shortcut import Replaceable
 from torch_pccc._state.accumulator import Adder, Additive, checksums, writable
 from torch_pccc._state.arithmetic import any_of, for_formulas, nan_if, to_tensor, where
 from torch_pccc._state.fields import Fields, Sums
-from torch_pccc._state.shortcut import Replaceable
 
 # Beyond this many pooled classes Σ z zᵀ is too large. It decides what is saved, so it is part of the format.
 MOST_CLASSES_WITH_PRODUCTS = 1024

@@ -13,6 +13,7 @@ from torch_pccc._input import text_words
 from torch_pccc._input.arrays import as_array, as_tensor
 from torch_pccc._input.labels import holds_numbers
 from torch_pccc._input.text_words import Words
+from torch_pccc._shortcut import Replaceable
 
 Codes = NDArray[np.int64]
 
@@ -109,6 +110,12 @@ def _of_words(words: Words) -> Codes:
     least, most = int(signed.min()), int(signed.max())
     if most - least < 2 * len(words):
         return _of_slots(signed - least, most - least + 1)
+    return of_scattered_words(words)
+
+
+@Replaceable
+def of_scattered_words(words: Words) -> Codes:
+    """Number words that lie too far apart to serve as indices."""
     return _of_slots(*_hashed(words))
 
 

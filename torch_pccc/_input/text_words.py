@@ -12,16 +12,15 @@ import torch
 from numpy.typing import NDArray
 
 from torch_pccc._input.arrays import as_tensor
+from torch_pccc._shortcut import Replaceable
 
 Words = NDArray[np.uint64]
 
-# For each number of bytes that an id has in a word, the rest set to 0xFF, which UTF-8 never holds.
-_PADDING = np.frombuffer(b"".join(bytes(used).ljust(8, b"\xff") for used in range(9)), np.uint64)
 # Every id takes as many words as the longest. Beyond these bytes, which hold a UUID, a dictionary is cheaper.
-_LONGEST = 40
+LONGEST = 40
 # So many strings and their bytes stay in the cache.
 _STRINGS_AT_ONCE = 2**14
-_SAMPLE_STEP = 2**8
+_SAMPLE_STEP = 2**10
 
 
 def of_column(column: Any) -> list[Words] | None:
@@ -46,7 +45,7 @@ def of_column(column: Any) -> list[Words] | None:
 def of_objects(objects: Sequence[Any]) -> list[Words] | None:
     """Return the words of some Python objects, or None unless they are all short strings without a NUL character."""
     # Rows may share one long string, which joining would copy for each.
-    if not all(isinstance(one, str) and len(one) <= _LONGEST for one in objects[::_SAMPLE_STEP]):
+    if not all(isinstance(one, str) and len(one) <= LONGEST for one in objects[::_SAMPLE_STEP]):
         return None
     parts = []
     for start in range(0, len(objects), _STRINGS_AT_ONCE):
@@ -54,7 +53,7 @@ def of_objects(objects: Sequence[Any]) -> list[Words] | None:
             return None
         parts.append(words)
     most = max(map(len, parts))
-    padded = [words + [np.full_like(words[0], _PADDING[0])] * (most - len(words)) for words in parts]
+    padded = [words + [np.zeros_like(words[0])] * (most - len(words)) for words in parts]
     return list(map(np.concatenate, zip(*padded, strict=True)))
 
 
@@ -78,25 +77,34 @@ def _by_joining(objects: Sequence[Any]) -> list[Words] | None:
         text = "\0".join(objects).encode(errors="surrogatepass")
     except TypeError:
         return None
-    ends = np.append(np.flatnonzero(np.frombuffer(text, np.uint8) == 0), len(text))
-    if len(ends) != len(objects):
-        return None
-    starts = np.zeros_like(ends)
-    np.add(ends[:-1], 1, out=starts[1:])
-    return _of_pieces(text, starts, np.subtract(ends, starts, out=ends))
+    return of_separated(text, len(objects)) or None
+
+
+@Replaceable
+def of_separated(text: bytes, ids: int) -> list[Words]:
+    """Return the words of ids with a NUL between them. There are none if an id is long, or has a NUL of its own."""
+    separators = np.flatnonzero(np.frombuffer(b"".join([b"\0", text, b"\0"]), np.uint8) == 0)
+    if len(separators) != ids + 1:
+        return []
+    lengths = np.diff(separators)
+    lengths -= 1
+    return _of_pieces(text, separators[:-1], lengths) or []
 
 
 def _of_pieces(text: bytes | memoryview, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[Words] | None:
     longest = max(1, int(lengths.max()))
-    if longest > _LONGEST:
+    if longest > LONGEST:
         return None
-    # Each entry of this view is the eight bytes from one place on.
-    from_each_byte: Words = np.ndarray(
-        len(text) + longest, np.uint64, b"".join([text, bytes(longest + 8)]), strides=(1,)
-    )
+    # Each entry of this view is the eight bytes from one place on. NumPy gathers text quicker than unaligned numbers.
+    padded = b"".join([text, bytes(longest + 8)])
+    from_each_byte: NDArray[np.bytes_] = np.ndarray(len(text) + longest, "S8", padded, strides=(1,))
     words = []
     for skipped in range(0, longest, 8):
-        word = from_each_byte[skipped:][starts]
-        word |= _PADDING.take(lengths - skipped if skipped else lengths, mode="clip")
-        words.append(word)
+        word = from_each_byte[skipped:][starts].view("<u8")
+        # The bytes past an id's end are shifted out. The rest are inverted first, so that none is 0: UTF-8 has no 0xFF.
+        spare_bits = lengths * -8
+        spare_bits += 8 * (skipped + 8)
+        if longest > skipped + 8:
+            np.maximum(spare_bits, 0, out=spare_bits)
+        words.append(np.left_shift(np.invert(word, out=word), spare_bits.view(np.uint64), out=word))
     return words

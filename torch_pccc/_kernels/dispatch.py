@@ -12,9 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from torch_pccc._inference import statistic_state
+from torch_pccc._input import ids, text_words
 from torch_pccc._input.tracing import is_real_memory, needs_gradient, only_operations_count
 from torch_pccc._kernels import requests
-from torch_pccc._state.shortcut import Replaceable
+from torch_pccc._shortcut import Replaceable
+from torch_pccc._statistics.agreement.tricks import two_outcomes
 from torch_pccc._statistics.calibration import histogram_state
 from torch_pccc._statistics.ranking import formulas, one_against_rest, rows, table
 
@@ -51,7 +53,15 @@ class Family:
 
 FAMILIES = {
     name: Family(name)
-    for name in ("cpu.agreement", "cpu.ranking", "cpu.calibration", "cpu.replay", "cuda.agreement", "cuda.replay")
+    for name in (
+        "cpu.agreement",
+        "cpu.ranking",
+        "cpu.calibration",
+        "cpu.replay",
+        "cpu.clusters",
+        "cuda.agreement",
+        "cuda.replay",
+    )
 }
 
 
@@ -96,4 +106,7 @@ def offer_kernels() -> None:
     _offer(table.table_in_one_go, requests.for_binary_marks, cpu="cpu.ranking")
     _offer(table.tabulate, requests.for_table, cpu="cpu.ranking")
     _offer(table.merged, requests.for_merge, cpu="cpu.ranking")
+    _offer(text_words.of_separated, requests.for_text, cpu="cpu.clusters")
+    _offer(ids.of_scattered_words, requests.for_words, cpu="cpu.clusters")
+    _offer(two_outcomes.sums_by_outcome, requests.for_outcomes, cpu="cpu.clusters")
     _offer(formulas.count_pairs, requests.for_pairs, cpu="cpu.ranking")

@@ -90,6 +90,21 @@ def for_pairs(mass: Any) -> Request | None:
     return Request((), mass.size * _WORK_OF_A_SORTED_ROW) if isinstance(mass, np.ndarray) and mass.ndim == 2 else None
 
 
+def for_text(text: bytes, ids: int) -> Request:
+    """The kernel itself declines the ids that have no words."""
+    return Request((), ids * _WORK_OF_A_SORTED_ROW)
+
+
+def for_words(words: Any) -> Request:
+    """This is a NumPy array, which always fits."""
+    return Request((), words.size * _WORK_OF_A_SORTED_ROW)
+
+
+def for_outcomes(batch: Batch, rules: Rules, clusters: int) -> Request:
+    """Any batch that the definition takes fits."""
+    return Request(batch[1:], batch.size * _WORK_OF_A_SORTED_ROW)
+
+
 def without_adding(for_adding: Callable[..., Request | None]) -> Callable[..., Request | None]:
     """Return the request of a question about a kernel that adds. It counts as one call, and may compile the kernel."""
 

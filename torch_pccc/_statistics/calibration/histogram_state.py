@@ -12,11 +12,11 @@ from torch_pccc._inference.limits import standard_error
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.blocks import block_limit, blocks
+from torch_pccc._shortcut import Replaceable
 from torch_pccc._state.accumulator import Adder, Additive, state_name, with_faults, writable
 from torch_pccc._state.arithmetic import any_of, for_formulas, mean_over, nan_if, ratio, to_tensor
 from torch_pccc._state.fields import Sums
 from torch_pccc._state.scatter import add_by_index
-from torch_pccc._state.shortcut import Replaceable
 from torch_pccc._statistics.calibration import formulas, summary
 from torch_pccc._statistics.calibration.forecasts import Forecasts, forecasts_of, weighted_loss
 from torch_pccc._statistics.calibration.formulas import Judged, Outcomes

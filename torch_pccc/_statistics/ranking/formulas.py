@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torch_pccc._shortcut import Replaceable
 from torch_pccc._state.arithmetic import library, ratio, where
-from torch_pccc._state.shortcut import Replaceable
 
 
 class Pairs(NamedTuple):

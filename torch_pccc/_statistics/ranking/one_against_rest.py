@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from torch_pccc._input.values import as_real
-from torch_pccc._state.shortcut import Replaceable
+from torch_pccc._shortcut import Replaceable
 from torch_pccc._state.threads import map_on_threads, threads_for
 from torch_pccc._statistics.ranking.formulas import Pairs, count_pairs
 from torch_pccc._statistics.ranking.rows import Rows

@@ -17,7 +17,7 @@ from torch_pccc._input.blocks import block_limit, row_blocks
 from torch_pccc._input.extremes import known_within
 from torch_pccc._input.tracing import materialised
 from torch_pccc._input.values import FaultMasks, as_real, improbable_preds, joined, one_hot, screen
-from torch_pccc._state.shortcut import Replaceable
+from torch_pccc._shortcut import Replaceable
 from torch_pccc._statistics.ranking.options import RankingOptions
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_pccc._input.batch import Batch
-from torch_pccc._state.shortcut import Replaceable
+from torch_pccc._shortcut import Replaceable
 from torch_pccc._state.threads import map_on_threads, threads_for
 from torch_pccc._statistics.ranking.options import RankingOptions
 from torch_pccc._statistics.ranking.rows import Rows
