@@ -224,3 +224,22 @@ def test_limits_of_auc_and_gini_are_logged():
     for name in ("auc_low", "auc_high", "gini_low", "gini_high"):
         close([scalars[name].compute(), scalars[name]._forward_cache], [getattr(record, name)] * 2)
     close([record.gini_low, record.gini_se], [2 * record.auc_low - 1, 2 * record.auc_se])
+
+
+@pytest.mark.parametrize("average", ["macro", "weighted", None])
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_compute_gives_the_summarys_value_and_its_complaints(task, average):
+    x, y = draw(task, 200, logits=True)
+
+    def fed(*batch):
+        return stream(make(task, cls=Concordance, from_logits=True, average=average), *batch)
+
+    for batch in [(x, y), (x, y, weights(200))]:
+        assert torch.equal(fed(*batch).compute(), fed(*batch).summary().concordance)
+    with pytest.raises(ValueError, match="too large or small"):
+        fed(x, y, weights(200) * 1e200).compute()
+    with pytest.raises(ValueError, match="`target` has"):
+        fed(x, y + 7).compute()
+    x[3, 1] = float("nan")
+    with pytest.warns(UserWarning, match="1 NaN"):
+        assert fed(x, y).compute().isnan().all()

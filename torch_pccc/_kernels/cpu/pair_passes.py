@@ -64,6 +64,19 @@ def _count_pairs(non_events: Array, events: Array, non_total: Any, total: Any, r
 
 
 @kernel
+def events_by_class(scores: Array, places: Array) -> tuple[Array, Array]:
+    """Return a row for each class that starts with its events' scores and ends in infinities, and their numbers."""
+    classes, length = scores.shape
+    starts = np.searchsorted(places, length * np.arange(classes + 1))
+    numbers = starts[1:] - starts[:-1]
+    events = np.full((classes, max(1, numbers.max())), np.inf, scores.dtype)
+    for k in range(classes):
+        for index in range(numbers[k]):
+            events[k, index] = scores[k, places[starts[k] + index] - k * length]
+    return events, numbers
+
+
+@kernel
 def pairs_between_events(
     scores: Array, marks: Array, bounds: Array, numbers: Array, sums: Array, precision: Array, thresholds: Array
 ) -> None:

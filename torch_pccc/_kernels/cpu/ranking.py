@@ -18,7 +18,6 @@ from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, forms_of
 from torch_pccc._state.fields import Fields
 from torch_pccc._statistics.ranking.formulas import Pairs
-from torch_pccc._statistics.ranking.one_against_rest import events_by_class
 from torch_pccc._statistics.ranking.options import RankingOptions
 from torch_pccc._statistics.ranking.rows import Marked, Rows, integer_scale
 from torch_pccc._statistics.ranking.table import Table, ascending_order, sorted_in_place
@@ -94,13 +93,11 @@ def _padded_bytes(size: int, dtype: np.dtype[Any]) -> int:
 
 def pairs_between_events(scores: Array, marks: Array, places: Array) -> list[Array]:
     """Count each class's pairs, by finding every row's place among that class's events."""
-    bounds, event_marks = events_by_class(scores, marks, places)
+    bounds, numbers = pair_passes.events_by_class(scores, places)
     bounds.sort()
     sums = np.empty((len(Pairs._fields), len(scores)), np.float64 if marks.dtype.kind == "f" else np.int64)
     precision, thresholds = np.empty(len(scores)), np.empty(len(scores), scores.dtype)
-    pair_passes.pairs_between_events(
-        scores, marks, bounds, np.count_nonzero(event_marks, 1), sums, precision, thresholds
-    )
+    pair_passes.pairs_between_events(scores, marks, bounds, numbers, sums, precision, thresholds)
     return [*Pairs(*sums)._replace(precision=precision, column=sums[-1].astype(np.int64)), thresholds]
 
 

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torch_pccc._input import faults
 from torch_pccc._input.tracing import only_operations_count
 from torch_pccc._statistics.ranking import summary
 from torch_pccc._statistics.ranking.exact import RowAccumulator, Scores
@@ -61,9 +62,21 @@ class ExactClassScores(RowAccumulator):
             return summary.step_values_of_pairs(pairs_by_class(self._rows(state))[0], state.faults, self.options)
         return summary.step_values(collapsed(column_for_each(self._rows(state))), state.faults, self.options)
 
+    @np.errstate(all="ignore")  # weights that overflow are refused below
+    def checked_headline(self, state: Scores) -> tuple[dict[str, Tensor], int]:
+        diverged = faults.report(state.faults, self.rules, hard_labels=True)
+        rows = Rows(*(tensor.cpu() for tensor in self._rows(state)))
+        pairs, _ = pairs_by_class(rows)
+        count, squares = summary.count_and_squares(rows, pairs, self.options)
+        if count and not diverged:
+            faults.check_weight_scale(float(squares.max()))
+        return summary.step_values_of_pairs(pairs, state.faults.cpu() if diverged else None, self.options), count
+
     def record(self, state: Scores, diverged: bool) -> Ranking:
         return summary.of_class_rows(self._rows(state), self.options, diverged)
 
     def _rows(self, state: Scores) -> Rows:
+        if state.rows:
+            return concatenated(state.rows)
         none = state.faults.new_empty(self.rules.classes or 0, 0)
-        return concatenated(state.rows or [Rows(none, none.char())])
+        return Rows(none, none.char())

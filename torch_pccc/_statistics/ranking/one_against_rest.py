@@ -35,9 +35,12 @@ def pairs_by_class(rows: Rows) -> tuple[Pairs, Matrix]:
     if not length:
         return count_pairs(np.zeros((2, classes, 1), np.int64)), np.full(classes, np.nan)
     step = max(1, _GROUP // length)
-    groups = [Rows(*(tensor[start : start + step] for tensor in rows)) for start in range(0, classes, step)]
-    found = map_on_threads(_of_group, groups, threads_for(classes * length, _GROUP))
-    *sums, thresholds = (np.concatenate(column) for column in zip(*found, strict=True))
+    if step >= classes:
+        *sums, thresholds = _of_group(rows)
+    else:
+        groups = [Rows(*(tensor[start : start + step] for tensor in rows)) for start in range(0, classes, step)]
+        found = map_on_threads(_of_group, groups, threads_for(classes * length, _GROUP))
+        *sums, thresholds = (np.concatenate(column) for column in zip(*found, strict=True))
     return Pairs(*sums), thresholds
 
 
@@ -59,7 +62,7 @@ def pairs_between_events(scores: Matrix, marks: Matrix, places: Matrix) -> list[
     return [*pairs, lowest_scores[np.arange(len(mass[0])), pairs.column]]
 
 
-def events_by_class(scores: Matrix, marks: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
+def _events_by_class(scores: Matrix, marks: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
     """Return each class's events at the left of its row, and then scores that sort last and have no mark."""
     classes, length = scores.shape
     owner = places // length
@@ -81,7 +84,7 @@ def _of_one_class(rows: Rows) -> tuple[Any, ...]:
 
 def _pooled_between_events(scores: Matrix, marks: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
     """Return the mass of tables whose columns alternate between a gap and an event, and each column's lowest score."""
-    event_scores, event_marks = events_by_class(scores, marks, places)
+    event_scores, event_marks = _events_by_class(scores, marks, places)
     events = _Sorted(event_scores, event_marks)
 
     other_marks = marks.copy()

@@ -5,6 +5,7 @@ how many rows count. Without weights the marks are int8.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -113,8 +114,8 @@ def _scores(preds: Tensor, options: RankingOptions) -> tuple[Tensor, FaultMasks]
     # Widening is exact, and NumPy sorts float32 fastest.
     scores = preds.long() if options.binary and not preds.is_floating_point() else as_real(preds)
     if rules.task == "multiclass" and rules.from_logits:
-        scores, undefined = log_odds(scores)
-        found = {"nan": undefined}
+        scores, top = log_odds(scores)
+        found = {} if known_within(top, -sys.float_info.max, sys.float_info.max) else {"nan": ~top.isfinite()}
     elif rules.any_scores or rules.from_logits:
         found = {} if known_within(scores, -math.inf, math.inf) else {"nan": scores.isnan()}
         if not options.binary and not preds.is_floating_point():
@@ -134,19 +135,22 @@ def bin_of(probabilities: Tensor, width: float) -> Tensor:
 
 
 def log_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each class's log-odds against the rest, and which positions have none.
+    """Return each class's log-odds against the rest, and each position's largest logit.
 
-    They rank the rows as the softmax does, but cannot round to 0 or 1 and so gain no ties.
+    They rank the rows as the softmax does, but cannot round to 0 or 1 and so gain no ties. They mean nothing where the
+    largest logit is not finite.
     """
-    x = logits.to(torch.float64, copy=True)
-    top, likeliest = x.max(1, keepdim=True)
-    second = x.scatter_(1, likeliest, -math.inf).amax(1, keepdim=True).clamp_(min=-1e300)
-    powers = (x - second).exp_()
+    # With the classes first, each step runs along memory however few they are, and the state keeps that order anyway.
+    x = logits.movedim(1, 0).to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+    top, likeliest = logits.max(1)
+    top, likeliest = top.double(), likeliest[None]
+    second = x.scatter_(0, likeliest, -math.inf).amax(0).clamp_(min=-1e300)
+    powers, lead = (x - second).exp_(), top - second
     # A sum of integers is the same in any order, so equal rows tie wherever they stand in a batch.
-    scale = integer_scale(x.shape[1])
-    rest = (powers * scale).long().sum(1, keepdim=True).double() / scale
-    odds = x.sub_(top).sub_(powers.sub_(rest).mul_(-(second - top).exp()).log1p_())
-    return odds.scatter_(1, likeliest, top - second - rest.log()), ~top.isfinite()
+    scale = integer_scale(len(x))
+    rest = (powers * scale).long().sum(0).double().div_(scale)
+    odds = x.sub_(top).sub_(powers.sub_(rest).mul_(lead.neg().exp_().neg_()).log1p_())
+    return odds.scatter_(0, likeliest, lead.sub_(rest.log_())[None]).movedim(0, 1), top[:, None]
 
 
 def integer_scale(classes: int) -> float:

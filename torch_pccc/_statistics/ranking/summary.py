@@ -88,11 +88,17 @@ def of_class_rows(
     """Return the record of each class against the rest. Rows are independent, unless their units are given."""
     rows = Rows(rows.scores.cpu(), rows.marks.cpu())
     pairs, thresholds = pairs_by_class(rows)
-    squares = rows.marks.square().sum(1).numpy() if rows.weighted else pairs.events + pairs.non_events
-    count = int((rows.marks[0] if options.rules.task == "multiclass" else rows.marks.any(0)).count_nonzero())
+    count, squares = count_and_squares(rows, pairs, options)
     spread = None if options.confidence is None else _spread_of_classes(rows, as_reals(pairs), options, unit_of_row)
     for_class = partial(_one_class_of_rows, rows, options, diverged, unit_of_row)
     return _of_classes(pairs, thresholds, squares, count, spread, options, diverged, for_class)
+
+
+def count_and_squares(rows: Rows, pairs: Pairs, options: RankingOptions) -> tuple[int, NDArray[Any]]:
+    """Return how many CPU rows count for any class, and each class's sum of squared weights."""
+    squares = rows.marks.square().sum(1).numpy() if rows.weighted else pairs.events + pairs.non_events
+    marks = rows.marks.numpy()
+    return int(np.count_nonzero(marks[0] if options.rules.task == "multiclass" else marks.any(0))), squares
 
 
 @_quietly
