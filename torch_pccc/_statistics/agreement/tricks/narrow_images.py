@@ -11,7 +11,6 @@ from torch import Tensor
 
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
-from torch_pccc._input.blocks import row_blocks
 from torch_pccc._input.rules import Rules
 from torch_pccc._statistics.agreement.tricks import narrow_logits
 
@@ -39,41 +38,48 @@ def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
     marks = label.new_empty(2 if code is None else 3, *label.shape, dtype=torch.bool)
     torch.ne(label, given, out=marks[0])
     is_ignored = None if code is None else torch.eq(given, code, out=marks[2])
+    own = torch.empty_like(marks[0], dtype=torch.float32)
+    # The cap is −∞ for an ignored pixel, whatever it holds, and elsewhere NaN, which `fmin` passes over.
+    cap = None if is_ignored is None else torch.mul(is_ignored, -math.inf, out=torch.empty_like(own))
 
-    # `is_ignored` travels in the place of weights, so that it is cut into the same chunks.
-    chunks = row_blocks(block._replace(target=label, weight=is_ignored), narrow_logits.CHUNK)
-    minus_one = label.new_full((), -1, dtype=torch.float32)
-    found = [_read(chunk, stand_in, minus_one) for chunk in chunks]
-    own, variance, mean = found[0] if len(found) == 1 else map(torch.cat, zip(*found, strict=True))
+    images, found = max(1, narrow_logits.CHUNK * block.rows // block.size), []
+    for rows in (slice(start, start + images) for start in range(0, block.rows, images)):
+        if is_ignored is None or cap is None:
+            logits = block.preds[rows].float()
+        else:
+            logits = torch.fmin(block.preds[rows], cap[rows])
+            logits[:, stand_in].masked_fill_(is_ignored[rows, 0], 0)
+        found.append(_read(logits, label[rows], own[rows]))
+    variances, means = zip(*found, strict=True)
+    variance, mean = found[0] if len(found) == 1 else torch.cat([*variances, *means]).chunk(2)
     torch.ne(own, own, out=marks[1])
     wrong, nans, *ignored = marks.flatten(1).sum(1)
 
     # Each column of pixels has counts of its own, so that neighbouring additions do not wait for each other.
-    lines = label.reshape(-1, line)
-    y = -own.new_zeros(classes, line).scatter_add_(0, lines, minus_one.expand_as(lines)).sum(1, dtype=torch.float64)
+    y = own.new_zeros(classes, line).scatter_(0, label.reshape(-1, line), 1, reduce="add").sum(1, dtype=torch.float64)
     if ignored:
         y[stand_in].sub_(ignored[0])
         wrong = wrong if stand_in == code else wrong - ignored[0]
-    count, r = y.sum(), mean.sum([0, *range(2, mean.ndim)], dtype=torch.float64) * line
-    rr = variance.addcmul_(mean, mean).sum(dtype=torch.float64) * line
-    # Unlike a sum, this mean of equal numbers is exact, as that of each class is.
-    ry = torch.var_mean(own, -1, correction=0)[1].sum(dtype=torch.float64) * line
+    sums_of_means = y.new_empty(classes + 2)
+    count, r, rr, ry = y.sum(), sums_of_means[:classes], sums_of_means[-2], sums_of_means[-1]
+    _sum_into(r, mean.movedim(1, -1))
+    _sum_into(rr, variance.addcmul_(mean, mean))
+    _sum_into(ry, torch.var_mean(own, -1, correction=0)[1])  # unlike a sum, this mean of equal numbers is exact
+    sums_of_means *= line
     # A softmax that lost its tail sums to 1 + δ, which adds 2δ·(r·r + r·y) to r·r. The mean δ shows in Σr.
     rr = rr.addcmul(r.sum().div_(count.clamp(min=1)), rr + ry, value=-2)
     sums = {"faults": faults.of_counts({"target": wrong, "nan": nans}, y), "rr": rr, "ry": ry, "r": r, "y": y}
     return sums | dict.fromkeys(("positions", "count", "w", "ww", "yy"), count)
 
 
-def _read(chunk: Batch, stand_in: int, minus_one: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each pixel's residual at its label, and each class's variance and mean along each line."""
-    _, logits, label, is_ignored, _ = chunk
-    if is_ignored is None:
-        logits = logits.float()
-    else:
-        # The cap is −∞ for an ignored pixel, whatever it holds, and elsewhere NaN, which `fmin` passes over.
-        cap = torch.mul(is_ignored, -math.inf, out=torch.empty_like(is_ignored, dtype=torch.float32))
-        logits = torch.fmin(logits, cap)
-        logits[:, stand_in].masked_fill_(is_ignored[:, 0], 0)
+def _read(logits: Tensor, label: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each class's variance and mean along each line, and write each pixel's residual at its label to `own`."""
     axis = narrow_logits.class_axis_in_memory(logits)
-    r = logits.movedim(1, axis).softmax(axis).movedim(axis, 1).scatter_add_(1, label, minus_one.expand_as(label))
-    return r.gather(1, label), *torch.var_mean(r, -1, correction=0)
+    r = logits.movedim(1, axis).softmax(axis).movedim(axis, 1).scatter_(1, label, -1, reduce="add")
+    torch.gather(r, 1, label, out=own)
+    return torch.var_mean(r, -1, correction=0)
+
+
+def _sum_into(total: Tensor, values: Tensor) -> None:
+    """Sum over the leading axes that `total` lacks, in its precision."""
+    torch.sum(values, list(range(values.ndim - total.ndim)), dtype=total.dtype, out=total)
