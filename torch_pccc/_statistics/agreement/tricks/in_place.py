@@ -135,13 +135,16 @@ def _sums_beside_the_label(
     if pooled:
         squares = _squared_lengths(others, scale).addcmul_(miss, miss)
         y, missed = _by_label(label, by_label, block.coding.classes, over)
-        rr = _summed(squares if w is None else squares.mul_(w), over)
+        rr = _summed((squares if w is None else squares.mul_(w)).double(), over)
         ry, yy = -missed.sum(1, keepdim=True), y.sum(1, keepdim=True)
     else:
         y, missed, squared_misses = _by_label(label, [*by_label, by_label[1] * miss], block.coding.classes, over)
         squared_factor = _product(factor, scale)
         rr, ry, yy = squared_misses + _by_class(others.square(), squared_factor, over), -missed, y
-    return {"rr": rr, "ry": ry, "yy": yy, "r": _by_class(others, factor, over) - missed, "y": y}, fault_masks
+    held = _by_class(others, factor, over)
+    if dtype == torch.float32:  # these long sums must hold just what the labels miss
+        held *= (missed.sum(1, keepdim=True) / held.sum(1, keepdim=True)).nan_to_num_(nan=1, posinf=1)
+    return {"rr": rr, "ry": ry, "yy": yy, "r": held - missed, "y": y}, fault_masks
 
 
 def _product(a: Tensor | None, b: Tensor | None) -> Tensor | None:

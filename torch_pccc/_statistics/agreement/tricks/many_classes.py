@@ -13,6 +13,7 @@ from torch_pccc._state.scratch import SCRATCH_BYTES, carved, remembered
 from torch_pccc._state.threads import threads_for
 from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
 from torch_pccc._statistics.agreement.tricks.sound_block import (
+    NARROW_RUN_ELEMENTS,
     RUN_ELEMENTS,
     THREAD_WORK,
     RunningSums,
@@ -22,8 +23,6 @@ from torch_pccc._statistics.agreement.tricks.sound_block import (
 BLOCK = SCRATCH_BYTES // 8
 # A softmax whose rows sum to 1 this nearly keeps P-CCC within its 1e-6 as it is. Up to so many classes it always does.
 _HARMLESS_SCALE, _MOST_UNSCALED = 6e-7, 48
-# In float32, `vector_norm` keeps six digits of no more equal numbers than this.
-_NARROW_RUN_ELEMENTS = 2**8
 # Rows are joined until they have about this many columns, and fewer rows than this are summed by a product.
 _LEAST_COLUMNS, _FEW_ROWS = 64, 128
 
@@ -79,8 +78,11 @@ def _add_logits(sums: RunningSums, x: Tensor, labels: Any) -> None:
         if not abs(scale - 1).max() <= _HARMLESS_SCALE:
             others.mul_(torch.from_numpy(scale.astype(entries.dtype)[:, None]))
     sums.rr += _sum_of_squares(room) + np.square(miss).sum()
-    sums.ry -= miss.sum()
-    _add_by_class(sums.r, others)
+    missed, by_class = miss.sum(), np.zeros(classes) if is_narrow else sums.r
+    sums.ry -= missed
+    _add_by_class(by_class, others)
+    if is_narrow and (held := by_class.sum()):
+        sums.r += by_class * (missed / held)  # the long float32 sums must hold just what the labels miss
     if rows < classes:  # `bincount` would go through every class
         np.subtract.at(sums.r, labels, miss)
     else:
@@ -100,7 +102,7 @@ def _places(labels: Any, classes: int) -> Any:
 @remembered
 def _room(rows: int, classes: int, dtype: Any) -> _Room:
     size = rows * classes
-    run = RUN_ELEMENTS if dtype is float else _NARROW_RUN_ELEMENTS
+    run = RUN_ELEMENTS if dtype is float else NARROW_RUN_ELEMENTS
     (runs,) = carved(((-(-size // run), run), dtype))
     entries, matrix = runs.numpy().ravel(), runs.view(-1)[:size].view(rows, classes)
     return _Room(matrix, entries, runs, entries[size:])

@@ -56,18 +56,24 @@ def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
     wrong, nans, *ignored = marks.flatten(1).sum(1)
 
     # Each column of pixels has counts of its own, so that neighbouring additions do not wait for each other.
-    y = own.new_zeros(classes, line).scatter_(0, label.reshape(-1, line), 1, reduce="add").sum(1, dtype=torch.float64)
+    by_column = own.new_zeros(classes, line).scatter_(0, label.reshape(-1, line), 1, reduce="add")
+    of_labels, of_residuals = (own.new_empty(classes + extra, dtype=torch.float64) for extra in (1, 2))
+    y, count = of_labels[:-1], of_labels[-1]
+    r, ry, rr = of_residuals[:-2], of_residuals[-2], of_residuals[-1]
+    _sum_into(y, by_column.T)
     if ignored:
         y[stand_in].sub_(ignored[0])
         wrong = wrong if stand_in == code else wrong - ignored[0]
-    sums_of_means = y.new_empty(classes + 2)
-    count, r, rr, ry = y.sum(), sums_of_means[:classes], sums_of_means[-2], sums_of_means[-1]
+    _sum_into(count, y)
     _sum_into(r, mean.movedim(1, -1))
-    _sum_into(rr, variance.addcmul_(mean, mean))
     _sum_into(ry, torch.var_mean(own, -1, correction=0)[1])  # unlike a sum, this mean of equal numbers is exact
-    sums_of_means *= line
-    # A softmax that lost its tail sums to 1 + δ, which adds 2δ·(r·r + r·y) to r·r. The mean δ shows in Σr.
-    rr = rr.addcmul(r.sum().div_(count.clamp(min=1)), rr + ry, value=-2)
+    _sum_into(rr, variance.addcmul_(mean, mean))
+    of_residuals *= line
+    # A softmax that lost its tail sums to 1 + δ, and the mean δ shows in Σr. That adds δ·(r + y) to r, δ·(r·y + 1) to
+    # r·y, and 2δ·(r·r + r·y) to r·r.
+    excess = r.sum().div_(count.clamp(min=1))
+    rr.addcmul_(excess, rr + ry, value=-2)
+    of_residuals[:-1].addcmul_(excess, of_residuals[:-1] + of_labels, value=-1)
     sums = {"faults": faults.of_counts({"target": wrong, "nan": nans}, y), "rr": rr, "ry": ry, "r": r, "y": y}
     return sums | dict.fromkeys(("positions", "count", "w", "ww", "yy"), count)
 

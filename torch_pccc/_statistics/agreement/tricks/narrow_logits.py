@@ -64,7 +64,7 @@ def block_sums(block: Batch, rules: Rules) -> dict[str, Tensor]:
     rescaling = all_missed.div(others.sum()).nan_to_num_(nan=1, posinf=1)
     return dict.fromkeys(("positions", "count", "w", "ww", "yy"), count) | {
         "faults": faults.counted({"target": is_wrong, "nan": is_nan}, total),
-        "rr": squares_per_class.nansum().double() * classes,
+        "rr": squares_per_class.nansum(dtype=torch.float64) * classes,
         "ry": -all_missed,
         "r": others * rescaling - missed,
         "y": y,
