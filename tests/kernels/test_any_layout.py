@@ -1,12 +1,13 @@
 """Every quick way to the sums, on drawn shapes, layouts, dtypes and faults, against the plain definition."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
 from batches import check, defined, drawn, statistic_of
-from samples import close, draw
+from samples import both, close, draw
 from torch_pccc import PCCC, functional
 from torch_pccc._inference.statistic_state import StatisticAccumulator, headline_of
 from torch_pccc._input.one_call import read_input
@@ -15,6 +16,7 @@ from torch_pccc._kernels import dispatch
 from torch_pccc._statistics.agreement.options import checked_options
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
 from torch_pccc._statistics.agreement.tricks import (
+    binary_logits,
     few_classes,
     many_classes,
     narrow_images,
@@ -105,6 +107,8 @@ def test_the_passes_of_multiclass_ranking(seeds, monkeypatch):
 @pytest.mark.parametrize("narrow_from", [0, 2**16])
 def test_sound_rows(narrow_from, monkeypatch):
     monkeypatch.setattr(many_classes, "LEAST_IN_FLOAT32", narrow_from)
+    monkeypatch.setattr(binary_logits, "LEAST_IN_FLOAT32", narrow_from)
+    monkeypatch.setattr(binary_logits, "BLOCK", 600)
     monkeypatch.setattr(many_classes, "_HARMLESS_SCALE", 1e-7)
     for way in (few_classes, many_classes):
         monkeypatch.setattr(way, "THREAD_WORK", 100)
@@ -177,6 +181,19 @@ def test_a_confident_model_keeps_six_digits_in_float32(way, classes, wrong):
         close(found["brier"], exact.brier, 1e-6 * max(1, exact.brier.item()))
 
 
+@pytest.mark.parametrize("way", NARROW_WAYS)
+@pytest.mark.parametrize("classes", [16, 32])
+def test_a_model_that_swaps_two_classes_keeps_six_digits(way, classes):
+    """A P-CCC near −1 magnifies the rounding of its sums fourfold."""
+    y = (torch.arange(2**13) < 2**12).long().view(1, -1, 128)
+    for lead in torch.linspace(2, 17, 24).tolist():
+        x = torch.zeros(1, classes, *y.shape[1:]).scatter_(1, 1 - y[:, None], lead)
+        batch, rules = read_input(checked_rules("multiclass", classes, True, class_dim=1), x, y)
+        statistic = statistic_of(rules)
+        found = statistic.headline(statistic.fields.view(NARROW_WAYS[way][0](batch, rules)))
+        close(found["pccc"], functional.pccc(x.double().softmax(1), y, "multiclass", class_dim=1), 1e-6)
+
+
 @pytest.mark.parametrize("label_type", [torch.int64, torch.float32])
 @pytest.mark.parametrize("classes", [16, 48, 1000, 50_000])
 @pytest.mark.parametrize("work", [0, math.inf], ids=["kernel", "torch"])
@@ -215,6 +232,20 @@ def test_a_model_that_finds_very_rare_non_events_keeps_six_digits(work, task, la
     for lead in (5.0, 6.0, 7.0, math.inf):
         x = (2.0 * y - 1) * lead
         close(functional.pccc(x, y, task, from_logits=True), functional.pccc(x.double().sigmoid(), y, task), 1e-6)
+
+
+@pytest.mark.parametrize("rare", [0, 1])
+@pytest.mark.parametrize("rare_rows", [3, 2**17])
+def test_many_equal_binary_logits_keep_six_digits_whether_right_or_wrong(rare, rare_rows):
+    y = torch.where(torch.arange(2**18 + 77) < rare_rows, rare, 1 - rare)
+    for lead, shift in itertools.product([-6, -0.3, 1e-3, 0.7, 3, 5, 6, 7, 12, math.inf], [0, -5, 5]):
+        x = (2.0 * y - 1) * lead + shift
+        found, exact = (
+            functional.agreement(x, y, "binary", from_logits=True),
+            functional.agreement(x.double().sigmoid(), y, "binary"),
+        )
+        close(both(found), both(exact), 1e-6)
+    assert functional.pccc(torch.full(y.shape, 0.3), y, "binary", from_logits=True) == 0
 
 
 def test_the_value_of_one_step():

@@ -14,7 +14,7 @@ from torch_pccc._input.rules import Rules
 from torch_pccc._input.tracing import is_real_memory
 from torch_pccc._input.values import as_real
 from torch_pccc._state.fields import Fields
-from torch_pccc._statistics.agreement.tricks import few_classes, many_classes
+from torch_pccc._statistics.agreement.tricks import binary_logits, few_classes, many_classes
 from torch_pccc._statistics.agreement.tricks.sound_block import RunningSums
 
 
@@ -35,6 +35,7 @@ def totals(batch: Batch, rules: Rules, fields: Fields) -> Tensor | None:
     preds = batch.preds if batch.preds.ndim == 2 else batch.preds.movedim(1, -1).view(-1, classes)
     labels = batch.target.ravel()
     way = few_classes if few_classes.fits(classes, rules.from_logits) else many_classes
+    way = binary_logits if binary_logits.fits(preds, rules.from_logits) else way
     # The blocks are of even size, since a short last one would cost nearly as much as a whole one.
     blocks = -(-preds.shape[0] // max(1, way.BLOCK // classes))
     pieces = [(preds, labels)] if blocks == 1 else zip(preds.chunk(blocks), labels.chunk(blocks), strict=True)
