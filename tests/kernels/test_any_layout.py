@@ -1,5 +1,6 @@
 """Every quick way to the sums, on drawn shapes, layouts, dtypes and faults, against the plain definition."""
 
+import functools
 import itertools
 import math
 
@@ -245,7 +246,16 @@ def test_many_equal_binary_logits_keep_six_digits_whether_right_or_wrong(rare, r
             functional.agreement(x.double().sigmoid(), y, "binary"),
         )
         close(both(found), both(exact), 1e-6)
-    assert functional.pccc(torch.full(y.shape, 0.3), y, "binary", from_logits=True) == 0
+
+
+@pytest.mark.usefixtures("backend")
+def test_many_binary_logits_score_exactly_0_if_they_or_their_labels_are_constant():
+    x, y = draw("binary", 2**17, logits=True, dtype=torch.float32)
+    score = functools.partial(functional.pccc, task="binary", from_logits=True, ignore_index=-100)
+    assert score(x - 60, torch.zeros_like(y)) == 0
+    assert score(x.fill_(-1.7), y) == 0
+    x[-1], y[-1] = math.nan, -100
+    assert score(x, y) == 0
 
 
 def test_the_value_of_one_step():

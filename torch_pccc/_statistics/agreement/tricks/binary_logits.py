@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_pccc._state.scratch import SCRATCH_BYTES, carved, remembered
+from torch_pccc._statistics.agreement.tricks import few_classes
 from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
 from torch_pccc._statistics.agreement.tricks.sound_block import NARROW_RUN_ELEMENTS, RUN_ELEMENTS, RunningSums
 
@@ -29,14 +30,22 @@ class _Room(NamedTuple):
 
 
 def fits(preds: Tensor, from_logits: bool) -> bool:
-    """Whether some rows are enough to be worth float32. A constant forecast needs float64 to score exactly 0."""
+    """Whether some rows are binary logits that are narrow, and enough to be worth float32."""
     rows, classes = preds.shape
-    is_narrow = from_logits and classes == 1 and preds.itemsize <= 4 and rows >= LEAST_IN_FLOAT32
-    return is_narrow and preds[0].item() != preds[-1].item()
+    return from_logits and classes == 1 and preds.itemsize <= 4 and rows >= LEAST_IN_FLOAT32
 
 
 def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -> bool:
     """Add some rows, and return whether they were sound. If not, the sums are spoiled."""
+    may_be_constant = x[0].item() == x[-1].item()  # such a forecast needs float64 to score exactly 0
+    if not may_be_constant and _add_in_float32(sums, x.view(-1), labels):
+        return True
+    pieces = zip(x.split(few_classes.BLOCK), labels.split(few_classes.BLOCK), strict=True)
+    return all(few_classes.add_block(sums, *piece, from_logits) for piece in pieces)
+
+
+def _add_in_float32(sums: RunningSums, x: Tensor, labels: Tensor) -> bool:
+    """Add some rows, or add nothing and return False."""
     size, y, size_runs, y_runs, long_y_runs, zeros = _room(len(labels))
     zeros.fill(0)
     y.copy_(labels)
@@ -44,9 +53,11 @@ def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -
     # Of all integers, only 0 and 1 are no smaller than their squares.
     if not (np.square(torch.linalg.vector_norm(long_y_runs, dim=1).numpy(), dtype=np.float64) - events).max() < 1:
         return False
-    x = x.view(-1)
-    torch.addcmul(x, x, y, value=-2, out=size).sigmoid_()  # an infinite logit gives NaN, and is left to another way
-    sums.rr += np.square(torch.linalg.vector_norm(size_runs, dim=1).numpy(), dtype=np.float64).sum()
+    torch.addcmul(x, x, y, value=-2, out=size).sigmoid_()
+    rr = np.square(torch.linalg.vector_norm(size_runs, dim=1).numpy(), dtype=np.float64).sum()
+    if not rr > 0:  # an infinite logit gives NaN here, and the squares of tiny errors vanish
+        return False
+    sums.rr += rr
     size.sub_(y.mul_(size))
     of_others, of_events = (runs.sum(1).numpy().sum(dtype=np.float64) for runs in (size_runs, y_runs))
     sums.r += of_others - of_events
