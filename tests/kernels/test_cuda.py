@@ -143,6 +143,17 @@ def test_millions_of_pixels_in_few_classes(average):
     assert record.count == (y != -100).sum() * 2**16
 
 
+@pytest.mark.usefixtures("cuda_backend")
+@pytest.mark.parametrize("task", ["binary", "multilabel"])
+def test_a_model_that_finds_very_rare_non_events_keeps_six_digits(task):
+    y = (torch.arange(2**18) >= 2).long()
+    y = y if task == "binary" else torch.stack([y, y], 1)
+    for lead in (5.0, 6.0, 7.0, INF):
+        x = (2.0 * y - 1) * lead
+        found = functional.pccc(x.cuda(), y.cuda(), task, from_logits=True)
+        close(found, functional.pccc(x.double().sigmoid(), y, task), 1e-6)
+
+
 def test_many_scores():
     s, y = draw("binary", 100, dtype=torch.bfloat16)
     metric = Concordance()

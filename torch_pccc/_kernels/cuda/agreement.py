@@ -150,7 +150,9 @@ def _position_steps(walk: Walk) -> tuple[int, ...]:
 def _settings(function: Any, statistic: AgreementStatistic, forms: tuple[Form, ...], **own: Any) -> dict[str, Any]:
     """Return the constants that a pass is compiled for."""
     rules, spans = statistic.rules, statistic.fields.spans
-    real = tl.float32 if rules.from_logits and forms[0][2] != torch.float64 else tl.float64
+    # In a float32 sigmoid, a confident model's 1 − p would be mostly rounding.
+    is_narrow = rules.from_logits and rules.task == "multiclass" and forms[0][2] != torch.float64
+    real = tl.float32 if is_narrow else tl.float64
     starts = {name: span.start for name, span in spans.items()} | {"counted": spans["count"].start}
     starts |= {name: spans["faults"].start + index for index, name in enumerate(faults.NAMES)}
     shared = {
