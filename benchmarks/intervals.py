@@ -10,7 +10,7 @@ from torchmetrics.wrappers import BootStrapper
 import data
 import peers
 from data import describe
-from timing import epoch, race
+from timing import epoch, race, without_kernels
 from torch_pccc import PCCC, functional
 
 
@@ -32,7 +32,8 @@ def kept_units(device, rng):
 
 def clusters(device, rng):
     """The interval with `cluster=`, beside the plain one. A ratio of 0.33 is three times the cost."""
-    patients = np.random.default_rng(rng.randrange(2**32)).integers(rng.randint(1000, 200_000), size=10**6)
+    # Many small clusters cost the most, since their sums outgrow the cache.
+    patients = np.random.default_rng(rng.randrange(2**32)).integers(rng.randint(150_000, 200_000), size=10**6)
     ids = {
         "integer": patients,
         "sparse integer": patients * 982_451_653,
@@ -54,3 +55,9 @@ def clusters(device, rng):
     for name, plain in forms.items():
         for kind, cluster in (ids | columns if name.startswith("binary") else ids).items():
             yield race(f"{name}, {kind} ids", partial(plain, cluster=cluster), {"plain": plain}, rounds=9)
+
+
+def plain_clusters(device, rng):
+    """The same without the kernels, as in the default install and in the first calls of any program."""
+    with without_kernels():
+        yield from clusters(device, rng)

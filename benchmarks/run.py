@@ -49,6 +49,7 @@ SUITES = {
         Suite(intervals.intervals, 20),
         Suite(intervals.kept_units, 20),
         Suite(intervals.clusters, 0.33),
+        Suite(intervals.plain_clusters, 0.33),
         Suite(calibration.calibration, 3, 5),
         Suite(calibration.calibration_unchecked),
         Suite(calibration.isotonic, 2),
