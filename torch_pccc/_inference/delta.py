@@ -62,9 +62,7 @@ class Delta:
 
     def runs(self, batch: Batch) -> Iterator[Run]:
         """Yield the z of each row, in runs of bounded size."""
-        # With few classes z is several times as long as the predictions.
-        limit = block_limit(batch) // (4 if batch.coding.classes < 8 and batch.preds.is_cpu else 1)
-        for rows, sums in self._sums_by_row(batch, limit):
+        for rows, sums in self._sums_by_row(batch):
             yield Run(rows, sums, self._units_of(sums))
 
     def units(self, batch: Batch) -> Iterator[Units]:
@@ -106,7 +104,7 @@ class Delta:
         if self.length < SHORT_ROW:
             table = table.view(self.results, -1, clusters).mT
         counted = table.new_zeros(self.results, clusters, dtype=torch.bool)
-        for rows, sums in self._sums_by_row(batch, block_limit(batch)):
+        for rows, sums in self._sums_by_row(batch):
             assert rows.cluster is not None
             if self.length < SHORT_ROW:  # it is added a column at a time, so the sums need not be joined first
                 for name, span in self.z_fields.spans.items():
@@ -116,7 +114,9 @@ class Delta:
             counted.scatter_add_(1, rows.cluster.expand(self.results, -1), self._counted(sums))
         return Units(table, counted)
 
-    def _sums_by_row(self, batch: Batch, limit: int) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
+    def _sums_by_row(self, batch: Batch) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
+        # With few classes z is several times as long as the predictions.
+        limit = block_limit(batch) // (4 if batch.coding.classes < 8 and batch.preds.is_cpu else 1)
         for rows in row_blocks(batch, limit):
             yield rows, added(self.statistic.block_sums(block, by_row=True) for block in blocks(rows, limit))
 
