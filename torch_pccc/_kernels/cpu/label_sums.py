@@ -25,9 +25,11 @@ from torch_pccc._kernels.cpu.vectors import (
     Vector,
     all_of,
     converted,
+    first_half,
     lane,
     lanes,
     larger,
+    second_half,
     smaller,
     spread,
     total,
@@ -86,6 +88,35 @@ def _with_plain(s: _Sums, p: Vector, y: Vector) -> _Sums:
 
 
 @inlined
+def _with_weighted_in_any_lane(s: _Sums, p: Vector, y: Vector, w: Vector, counts: bool) -> _Sums:
+    """Do as `_with_weighted`, for sums whose lanes will be totalled.
+
+    AVX2 has too few registers for whole vectors of them, so there both halves of the entries go to the first half.
+    """
+    if LANES == 16:
+        return _with_weighted(s, p, y, w, counts)
+    s = _with_weighted(_first_halves(s), first_half(p), first_half(y), first_half(w), counts)
+    return _first_halves(_with_weighted(s, second_half(p), second_half(y), second_half(w), counts))
+
+
+@inlined
+def _with_plain_in_any_lane(s: _Sums, p: Vector, y: Vector) -> _Sums:
+    """Do as `_with_plain`, for sums whose lanes will be totalled."""
+    if LANES == 16:
+        return _with_plain(s, p, y)
+    s = _with_plain(_first_halves(s), first_half(p), first_half(y))
+    return _first_halves(_with_plain(s, second_half(p), second_half(y)))
+
+
+@inlined
+def _first_halves(s: _Sums) -> _Sums:
+    """Show the compiler that the second half of each sum is 0, and needs no register."""
+    counting = first_half(s.counted), first_half(s.w), first_half(s.ww)
+    products = first_half(s.rr), first_half(s.ry), first_half(s.yy)
+    return _Sums(*counting, *products, first_half(s.r), first_half(s.y), first_half(s.least), first_half(s.most))
+
+
+@inlined
 def _are_fine(job: Job, s: _Sums) -> bool:
     return all_of((s.least >= job.lowest) & (s.most <= job.highest) & (s.rr == s.rr))
 
@@ -123,10 +154,11 @@ def label_sums(
                     p = converted(preds_along_positions(values, preds, tile, i, k), np.float64)
                 y = along_positions(target, tile, i, k)
                 if is_uniform:
-                    sums = _with_plain(sums, p, y)
+                    sums = _with_plain_in_any_lane(sums, p, y)
                 else:
                     y, w, is_weight = weighed(job, inputs, y, weights_along_positions(weight, tile, i, k))
-                    sums, weights_are_fine = _with_weighted(sums, p, y, w, True), weights_are_fine & is_weight
+                    sums = _with_weighted_in_any_lane(sums, p, y, w, True)
+                    weights_are_fine &= is_weight
                     store(seen, i, larger(w, load(seen, i)) if k else w)
             if not (all_of(weights_are_fine) and _are_fine(job, sums)):
                 return False

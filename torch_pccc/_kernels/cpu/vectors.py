@@ -145,6 +145,22 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
     return vector.dtype(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
 
 
+def _half(start: int) -> Callable[..., Any]:
+    """Return a function that gives half of a vector's lanes, followed by zeros."""
+
+    @intrinsic
+    def half(_: Any, vector: Any) -> Any:
+        picks = ir.VectorType(_WORD, LANES)([*range(start, start + LANES // 2), *[LANES] * (LANES // 2)])
+        return vector(vector), lambda context, builder, signature, args: builder.shuffle_vector(
+            args[0], args[0].type(None), picks
+        )
+
+    return half
+
+
+first_half, second_half = _half(0), _half(LANES // 2)
+
+
 def _reduction(operation: Callable[..., Any]) -> Callable[..., Any]:
     """Return a function that folds a vector in halves, so that its result is the same on every processor."""
 
