@@ -22,6 +22,8 @@ _MOST_LABELS = 2048
 _MANY_CLASSES = 64
 # The notes on this many positions stay under 256 MiB.
 _MOST_SCANNED = 6 * 2**20
+# Many GPUs are slow in float64. PyTorch's float32 softmax takes larger batches, which make up for its launches.
+_MOST_WIDENED_LOGITS = 2**22
 
 # These were tuned on an H100.
 POSITIONS_TILE, POSITIONS_WARPS = 512, 4
@@ -85,13 +87,16 @@ def _plan(statistic: AgreementStatistic, forms: tuple[Form, ...], device: torch.
     programs = torch.cuda.get_device_properties(device).multi_processor_count * PROGRAMS_PER_PROCESSOR
     if statistic.rules.task != "multiclass":
         return _plan_labels(statistic, forms, walk, programs)
+    shape, _, dtype = forms[0]
+    if statistic.rules.from_logits and dtype != torch.float64 and shape.numel() > _MOST_WIDENED_LOGITS:
+        return None
     if walk.steps[0].of_class == 1 and statistic.classes >= _MANY_CLASSES:
-        return _plan_rows(statistic, forms, walk, programs)
-    return _plan_positions(statistic, forms, walk)
+        return _plan_rows(statistic, walk, programs)
+    return _plan_positions(statistic, walk)
 
 
-def _plan_positions(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: Walk) -> Launch:
-    settings = _settings(passes.sum_positions, statistic, forms, TILE=POSITIONS_TILE, num_warps=POSITIONS_WARPS)
+def _plan_positions(statistic: AgreementStatistic, walk: Walk) -> Launch:
+    settings = _settings(passes.sum_positions, statistic, TILE=POSITIONS_TILE, num_warps=POSITIONS_WARPS)
     sum_positions = passes.sum_positions[(walk.outers * triton.cdiv(walk.inners, POSITIONS_TILE),)]
     steps = (*_position_steps(walk), walk.steps[0].of_class)
     return lambda state, batch: sum_positions(
@@ -99,14 +104,14 @@ def _plan_positions(statistic: AgreementStatistic, forms: tuple[Form, ...], walk
     )
 
 
-def _plan_rows(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: Walk, programs: int) -> Launch | None:
+def _plan_rows(statistic: AgreementStatistic, walk: Walk, programs: int) -> Launch | None:
     positions, padded = walk.outers * walk.inners, triton.next_power_of_2(statistic.classes)
     if positions > _MOST_SCANNED:
         return None
-    scanning = _settings(passes.scan_rows, statistic, forms, WIDTH=min(padded, 2048), num_warps=1 + (padded > 1024))
+    scanning = _settings(passes.scan_rows, statistic, WIDTH=min(padded, 2048), num_warps=1 + (padded > 1024))
     width = min(padded, COLUMNS_WIDTH)
     warps = max(1, COLUMNS_WARPS * width // COLUMNS_WIDTH)
-    summing = _settings(passes.sum_columns, statistic, forms, TILE=COLUMNS_TILE, WIDTH=width, num_warps=warps)
+    summing = _settings(passes.sum_columns, statistic, TILE=COLUMNS_TILE, WIDTH=width, num_warps=warps)
     columns, tiles = triton.cdiv(statistic.classes, width), walk.outers * triton.cdiv(walk.inners, COLUMNS_TILE)
     # Each program ends with an atomic addition for each of its classes, which several tiles must pay for.
     shares = min(triton.cdiv(tiles, 4), triton.cdiv(programs, columns))
@@ -128,9 +133,7 @@ def _plan_labels(statistic: AgreementStatistic, forms: tuple[Form, ...], walk: W
     width = triton.next_power_of_2(statistic.classes)
     tile, warps = max(1, LABELS_TILE // width), max(LABELS_WARPS, width // 128)
     shared = len(forms) > 2 and forms[2][0][1] == 1 and statistic.rules.ignore_index is None
-    settings = _settings(
-        passes.sum_labels, statistic, forms, TILE=tile, WIDTH=width, SHARED_WEIGHTS=shared, num_warps=warps
-    )
+    settings = _settings(passes.sum_labels, statistic, TILE=tile, WIDTH=width, SHARED_WEIGHTS=shared, num_warps=warps)
     tiles = walk.outers * triton.cdiv(walk.inners, tile)
     sum_labels = passes.sum_labels[(min(tiles, programs // 4),)]
     steps = (*_position_steps(walk), *(steps.of_class for steps in _all_steps(walk)))
@@ -147,12 +150,9 @@ def _position_steps(walk: Walk) -> tuple[int, ...]:
     return tuple(step for steps in _all_steps(walk) for step in (steps.outer, steps.inner))
 
 
-def _settings(function: Any, statistic: AgreementStatistic, forms: tuple[Form, ...], **own: Any) -> dict[str, Any]:
+def _settings(function: Any, statistic: AgreementStatistic, **own: Any) -> dict[str, Any]:
     """Return the constants that a pass is compiled for."""
     rules, spans = statistic.rules, statistic.fields.spans
-    # In a float32 sigmoid, a confident model's 1 − p would be mostly rounding.
-    is_narrow = rules.from_logits and rules.task == "multiclass" and forms[0][2] != torch.float64
-    real = tl.float32 if is_narrow else tl.float64
     starts = {name: span.start for name, span in spans.items()} | {"counted": spans["count"].start}
     starts |= {name: spans["faults"].start + index for index, name in enumerate(faults.NAMES)}
     shared = {
@@ -160,8 +160,9 @@ def _settings(function: Any, statistic: AgreementStatistic, forms: tuple[Form, .
         "PARTS": statistic.fields.width("w"),
         "IGNORE": rules.ignored_code,
         "LOGITS": rules.from_logits,
-        "REAL": real,
-        "PRODUCT": tl.float64 if len(forms) > 2 else real,  # weights may have any size
+        # In float32 the passes would lose a confident model's small probabilities, and with them the sixth digit.
+        "REAL": tl.float64,
+        "PRODUCT": tl.float64,
         "BOUNDS": Bounds(),
         "AT": Offsets._make(starts[name] for name in Offsets._fields),
     }
