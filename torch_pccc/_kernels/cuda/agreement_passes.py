@@ -1,7 +1,7 @@
 """Triton passes that stand in for `AgreementStatistic.terms`.
 
 A GPU cannot hand a faulty batch back without stalling, so these count the values outside the bounds that they are
-given. Each program sums a tile in the precision of the activation, and carries its totals in float64.
+given. Each program activates a tile in the precision `REAL`, sums it in `PRODUCT`, and carries its totals in float64.
 
 `P`, `T` and `W` in a name are the predictions, labels and weights, and `AT` has the offset of each sum and fault.
 """
