@@ -6,7 +6,6 @@ from torch import Tensor
 
 from torch_pccc._input.batch import Batch
 from torch_pccc._kernels.cpu import forecast_sums, team
-from torch_pccc._kernels.cpu.compiler import LANES
 from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, readable_walk, width_by_class
 from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, forms_of
@@ -18,6 +17,8 @@ from torch_pccc._statistics.calibration.logistic import EDGE
 _WORK_OF_A_FORECAST = 16
 # Up to this many forecasts, adding them on one thread costs less than a copy of the histogram for each thread.
 _FEW_FORECASTS = 5000
+# Shorter rows are quicker to read a class at a time, with either width of vector.
+_LEAST_ROW_OF_PROBABILITIES, _LEAST_ROW_OF_LOGITS = 16, 26
 
 
 def add_batch(accumulator: CalibrationAccumulator, state: Tensor, batch: Batch) -> Tensor | None:
@@ -38,7 +39,8 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
     if walk is None:
         return None
     (rows, classes, *_), multiclass = forms[0].shape, accumulator.rules.task == "multiclass"
-    along_classes, forecasts = (multiclass and has_rows_of_classes(walk, classes, LANES), 1 if multiclass else classes)
+    least = _LEAST_ROW_OF_LOGITS if accumulator.rules.from_logits else _LEAST_ROW_OF_PROBABILITIES
+    along_classes, forecasts = (multiclass and has_rows_of_classes(walk, classes, least), 1 if multiclass else classes)
     # Short tiles share few long rows evenly among the threads.
     width = min(walk.inners, max(1, min(240, 2**13 // classes))) if along_classes else width_by_class(walk, classes)
     entries = walk.outers * -(-walk.inners // width) * forecasts * in_whole_vectors(width)
