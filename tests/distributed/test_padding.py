@@ -142,6 +142,21 @@ def test_a_random_collate_or_data_set_is_no_sign_of_reordering():
     assert (sizes, metric.summary().count) == ([4, 4, 4], 11)
 
 
+@pytest.mark.parametrize("last_sizes", [(6, 4, 3), (6, 4, 2), (2, 4, 3), (1, 1, 2), (1, 1, 1)])
+def test_graphs_whose_earlier_batches_happened_to_divide_evenly(last_sizes):
+    """Rank 1 gets the odd samples and then sample 0 again. Its first batch has 12 nodes, as if 4 of each graph."""
+    nodes = dict(zip([1, 3, 5, 7, 9, 0], [3, 5, 4, *last_sizes], strict=True))
+
+    def joined(samples):
+        return torch.cat([torch.full((nodes[sample],), sample % 2) for sample in samples])
+
+    metric = BrierScore("binary")
+    for labels in without_padding(loaders_of(11, 2, batch_size=3, collate_fn=joined)[1]):
+        metric.update(labels / 2, labels)
+    record = metric.summary()
+    assert (record.count, record.brier) == (12 + sum(last_sizes[:2]), 0.25)
+
+
 def test_nothing_is_refused_where_there_are_no_repeats():
     assert counted(loaders_of(8, 2), lambda rows: rows[rows != 2]) == [0, 1, 3, 4, 5, 6, 7]
     assert counted(loaders_of(8, 2, sampler=Reversed)) == list(range(8))

@@ -17,7 +17,7 @@ class Collation(NamedTuple):
     """Whether a `collate_fn` puts a batch's last samples somewhere else than at its end."""
 
     moves_samples: bool = False
-    has_uneven_shares: bool = False  # it flattens them into a multiple of the batch size, but not evenly
+    has_uneven_shares: bool = False  # it flattens them, and the repeats do not get their even share of the rows
 
 
 @runtime_checkable
@@ -120,7 +120,7 @@ class _Probe(NamedTuple):
             describes_the_batch = whole.shape == start.shape and len(full) == len(short) and len(whole) % size
             if not (is_random or describes_the_batch or (whole.shape == start.shape and _same(whole, start))):
                 moves |= not _starts(start, whole) or (len(whole) == size and not in_proportion)
-                uneven |= len(whole) % size == 0 and not in_proportion
+                uneven |= len(whole) >= size and not in_proportion
         return Collation(moves, uneven)
 
 
