@@ -11,7 +11,7 @@ from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
 # PyTorch starts no thread for fewer elements than this.
 THREAD_WORK = 2**15
 # Products are summed in runs of about this many, since the rounding of one long sum could pass 1e-12.
-RUN_ELEMENTS = 2**12
+RUN_ELEMENTS = 2**11
 # In float32, a sum of this many equal squares is right to 3e-7. A P-CCC near −1 magnifies that twofold.
 NARROW_RUN_ELEMENTS = 2**6
 # Rows may be summed in float32. So one that is this near a limit is left to the definition.
