@@ -45,7 +45,7 @@ lint: setup
 	$(BIN)/mypy --strict
 
 bench: setup
-	$(BIN)/python -m pip install --quiet --no-deps -r benchmarks/requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 gpu-check:

@@ -19,15 +19,15 @@ def main():
     diagnoses = data.target_names[data.target]  # "benign" and "malignant"
     search = GridSearchCV(
         make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
-        {"logisticregression__C": [0.001, 0.03, 1, 30]},
+        {"logisticregression__alpha": [0.03, 1, 30, 1000]},
         scoring={name: scorer(name, pos_label="malignant") for name in NAMES},
         refit="neg_brier",
     ).fit(data.data, diagnoses)
 
-    print(f"{'C':>6}", *(f"{name:>10}" for name in NAMES))
-    for row, c in enumerate(search.cv_results_["param_logisticregression__C"]):
-        print(f"{c:6g}", *(f"{search.cv_results_[f'mean_test_{name}'][row]:10.4f}" for name in NAMES))
-    print(f"The best C is {search.best_params_['logisticregression__C']:g}.")
+    print(f"{'alpha':>6}", *(f"{name:>10}" for name in NAMES))
+    for row, alpha in enumerate(search.cv_results_["param_logisticregression__alpha"]):
+        print(f"{alpha:6g}", *(f"{search.cv_results_[f'mean_test_{name}'][row]:10.4f}" for name in NAMES))
+    print(f"The best alpha is {search.best_params_['logisticregression__alpha']:g}.")
 
 
 if __name__ == "__main__":

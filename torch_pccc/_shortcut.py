@@ -2,13 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Generic, ParamSpec, TypeVar
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
-class Replaceable(Generic[Arguments, Result]):
+class Replaceable[**Arguments, Result]:
     """A function that `_kernels/dispatch.py` may give a shortcut. A shortcut returns the same result, or None."""
 
     def __init__(self, definition: Callable[Arguments, Result]) -> None:

@@ -285,10 +285,7 @@ def with_fsdp2(rank):
     return model.metric.compute(), model.metric.summary().count
 
 
-cpu_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 of PyTorch 2.6 needs a GPU")
-
-
-@pytest.mark.parametrize("loop", [with_fabric, with_accelerate, pytest.param(with_fsdp2, marks=cpu_fsdp2)])
+@pytest.mark.parametrize("loop", [with_fabric, with_accelerate, with_fsdp2])
 def test_other_launchers(loop):
     for value, count in on_ranks(3, loop):
         close(value, oracle.agreement(*logits().tensors, "multiclass", from_logits=True)[0])

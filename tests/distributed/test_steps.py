@@ -250,7 +250,6 @@ def under_fsdp2(rank):
     return outcomes
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 of PyTorch 2.6 needs a GPU")
 def test_fsdp2_runs_with_every_step():
     for outcomes in on_ranks(3, under_fsdp2):
         close(outcomes, [expected(step, sentences(23)) for step in STEPS.values()])

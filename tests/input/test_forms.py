@@ -14,6 +14,7 @@ import oracle
 from samples import A, B, both, close, draw, make, stream, weights, with_ignored
 from torch_pccc import PCCC, CalibrationError, Concordance, functional
 from torch_pccc.functional import agreement, calibration, compare, compare_auc, pccc, ranking, report
+from torchscript import with_torchscript
 
 FORMS = [(PCCC, agreement), (Concordance, ranking), (CalibrationError, calibration)]
 every_statistic = pytest.mark.parametrize(("cls", "one_call"), FORMS, ids=["agreement", "ranking", "calibration"])
@@ -240,7 +241,8 @@ class Tagged(torch.Tensor):
 
 
 def collated_by_monai(tensor):
-    monai = pytest.importorskip("monai.data")
+    with with_torchscript():
+        monai = pytest.importorskip("monai.data")
     return monai.list_data_collate([monai.MetaTensor(row) for row in tensor])
 
 

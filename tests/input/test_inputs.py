@@ -128,7 +128,7 @@ def test_input_is_left_as_it_was():
         agreement(x, y, task, from_logits=True)
         assert torch.equal(x, p.log())
         ranking(p.flatten()[:23], y.flatten()[:23] % 2, bin_width=0.1)
-        assert all(map(torch.equal, (p, y), before))
+        assert all(map(torch.equal, (p, y), before, strict=False))
 
 
 @pytest.mark.parametrize("logits", [False, True])

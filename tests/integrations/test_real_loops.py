@@ -7,7 +7,6 @@ import functools
 import itertools
 import re
 import runpy
-import warnings
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ import ranks
 from programs import ROOT, run
 from samples import close
 from torch_pccc import PCCC, without_padding
+from torchscript import with_torchscript
 from trainers import Trainable, trainer
 
 WORLD, BATCH, CLASSES = 3, 3, 4
@@ -54,11 +54,14 @@ def sorted_sequences():
 
 
 def graphs():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+    with with_torchscript():
         import torch_geometric as pyg
 
-    convolution = pyg.nn.GCNConv(3, CLASSES).double()
+    linear = torch.nn.Linear(3, CLASSES).double()
+
+    def convolution(x, edges):  # the layers of PyTorch Geometric 2.8 cannot be made on Python 3.15
+        return linear(x.index_add(0, edges[1], x[edges[0]]))
+
     rows = [
         pyg.data.Data(torch.randn(n, 3).double(), torch.randint(n, (2, 2 * n)), y=torch.randint(CLASSES, (n,)))
         for n in torch.randint(2, 9, (max(SIZES),)).tolist()

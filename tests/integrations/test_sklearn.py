@@ -139,11 +139,11 @@ def test_folds_in_other_processes():
 def test_a_grid_search_chooses_as_the_reference_does(name, classes):
     x, y = rows(classes)
     ours, theirs = (
-        GridSearchCV(LogisticRegression(), {"C": [0.001, 1, 0.03]}, scoring=scoring, cv=FOLDS).fit(x, y)
+        GridSearchCV(LogisticRegression(), {"alpha": [1000, 1, 30]}, scoring=scoring, cv=FOLDS).fit(x, y)
         for scoring in (scorer(name), pccc_by_definition if name == "pccc" else their_brier(classes))
     )
     close(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
-    assert ours.best_params_ == theirs.best_params_ == {"C": 1}
+    assert ours.best_params_ == theirs.best_params_ == {"alpha": 1}
     close(pickle.loads(pickle.dumps(ours)).score(x, y), theirs.score(x, y))
 
 
@@ -214,7 +214,7 @@ def test_routed_weights_that_the_scorer_was_not_told_about_are_refused():
 def test_a_search_passes_on_its_weights_without_routing(several):
     x, y = rows(3)
     ours, theirs = (
-        GridSearchCV(LogisticRegression(), {"C": [0.1, 1]}, scoring={"score": one} if several else one, refit=False)
+        GridSearchCV(LogisticRegression(), {"alpha": [10, 1]}, scoring={"score": one} if several else one, refit=False)
         .fit(x, y, sample_weight=row_weights())
         .cv_results_["mean_test_score"]
         for one in (scorer("neg_brier"), their_brier(3))
@@ -265,8 +265,8 @@ def test_the_example_prints_scikit_learns_scores(capsys):
     table = np.array([line.split() for line in lines], float)
     assert table.shape == (4, 4)
     scoring = {"brier": "neg_brier_score", "pccc": pccc_by_definition, "auc": "roc_auc"}
-    for c, *printed in table:
-        model = make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=1000))
+    for alpha, *printed in table:
+        model = make_pipeline(StandardScaler(), LogisticRegression(alpha=alpha, max_iter=1000))
         found = cross_validate(model, *load_breast_cancer(return_X_y=True), scoring=scoring)
         close(printed, [found[f"test_{name}"].mean() for name in scoring], 1e-4)  # four decimals are printed
-    assert verdict == f"The best C is {table[table[:, 1].argmax(), 0]:g}."
+    assert verdict == f"The best alpha is {table[table[:, 1].argmax(), 0]:g}."

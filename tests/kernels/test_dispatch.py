@@ -17,11 +17,21 @@ from samples import TASKS, close, draw, make, stream
 from torch_pccc import PCCC, CalibrationError, Concordance, functional
 from torch_pccc._kernels import dispatch
 from torch_pccc.functional import brier_score, calibration, pccc, ranking
+from torchscript import with_torchscript
 
 every_task = pytest.mark.parametrize("task", TASKS)
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, preds, target):
+        return self.function(preds, target)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.usefixtures("backend")
 @every_task
 def test_functionalize_vmap_and_tracers_give_the_definitions_value(task):
@@ -33,7 +43,9 @@ def test_functionalize_vmap_and_tracers_give_the_definitions_value(task):
 
     close(torch.func.functionalize(score)(p, y), expected[0])
     close(torch.vmap(score)(torch.stack([p, other]), torch.stack([y, labels])), expected)
-    close(torch.jit.trace(score, (p, y))(other, labels), expected[1])
+    close(torch.export.export(Calling(score), (p, y)).module()(other, labels), expected[1])
+    with with_torchscript():
+        close(torch.jit.trace(score, (p, y))(other, labels), expected[1])
     close(make_fx(score)(p, y)(other, labels), expected[1])
     with FakeTensorMode() as mode:
         assert score(mode.from_tensor(p), mode.from_tensor(y)).shape == ()
@@ -171,6 +183,7 @@ def test_compute_on_cpu_is_refused():
 
 SCORING = """
 import sys, torch, torch_pccc
+from torchscript import with_torchscript
 from torch_pccc import functional, functional
 from torch_pccc._kernels import dispatch
 {setup}

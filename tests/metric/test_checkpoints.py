@@ -167,7 +167,6 @@ def load_sharded(rank, how, folder):
     return [metric.compute() for metric in metrics.values()]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 of PyTorch 2.6 needs a GPU")
 @pytest.mark.parametrize(("how", "saving", "loading"), [("fsdp2", 2, 2), ("ddp", 3, 2), ("plain", 2, 3)])
 def test_a_sharded_checkpoint_loads_in_place_on_any_number_of_ranks(how, saving, loading, tmp_path):
     on_ranks(saving, save_sharded, how, tmp_path / "sharded")

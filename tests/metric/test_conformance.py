@@ -13,6 +13,7 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.wrappers import MetricTracker, Running
 
 from samples import close
+from torchscript import with_torchscript
 from variants import VARIANTS
 
 
@@ -222,11 +223,14 @@ def test_a_compiled_step_does_not_recompile(v, a, call):
     close(metric.compute(), v.expected(a, a, a, a))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script", "ignore:This property will be removed")  # for any Metric
-def test_a_model_that_holds_the_metric_can_be_scripted(metric, b):
+@pytest.mark.filterwarnings("ignore:This property will be removed")  # for any Metric
+def test_a_model_that_holds_the_metric_can_be_scripted_and_exported(v, metric, a, b):
     metric(*b)
     model, x = Model(metric), torch.ones(3, 2)
-    assert torch.equal(torch.jit.script(model)(x), model(x))
+    with with_torchscript():
+        assert torch.equal(torch.jit.script(model)(x), model(x))
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+    close(metric.compute(), v.expected(a, b))
 
 
 def test_an_error_in_forward_or_compute_loses_nothing(v, a):

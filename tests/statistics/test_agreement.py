@@ -137,8 +137,7 @@ def test_brier_skill_and_means_match_scikit_learn(task):
         record.brier_skill,
         1 - record.brier / metrics.brier_score_loss(y, p * 0 + record.label_mean.numpy(), sample_weight=w),
     )
-    if hasattr(metrics, "d2_brier_score"):  # from scikit-learn 1.8
-        close(record.brier_skill, metrics.d2_brier_score(y, p, sample_weight=w))
+    close(record.brier_skill, metrics.d2_brier_score(y, p, sample_weight=w))
     close(record.prediction_mean, np.average(p, axis=0, weights=w))
     close(record.label_mean, np.average(y if task == "binary" else np.eye(4)[y], axis=0, weights=w))
     assert record.count == (w > 0).sum()

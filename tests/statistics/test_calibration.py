@@ -40,7 +40,7 @@ def by_scikit_learn(p, y, w, binned=False):
         x = (np.bincount(cell, w * x) / np.bincount(cell, w))[cell]
     fit = IsotonicRegression().fit_transform(x if binned else p, y, sample_weight=w)
     brier, recalibrated, constant = (np.average((q - y) ** 2, weights=w) for q in (p, fit, np.average(y, weights=w)))
-    regression = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-14)
+    regression = LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-14)
     slope = regression.fit(np.tile(x, 2)[:, None], np.repeat([1, 0], len(x)), np.r_[w * y, w * (1 - y)]).coef_.item()
     intercept = scipy.optimize.brentq(lambda a: w @ (y - expit(a + x)), -30, 30, xtol=1e-13)
     pccc = oracle.agreement(fit, y, "binary", sample_weight=w)[0]
@@ -95,7 +95,7 @@ def test_a_million_forecasts_are_fitted_as_exactly_as_a_few():
     x = rng.normal(-1, 2, 200_000)
     p, y = expit(1.7 * x + 0.3), rng.random(len(x)) < expit(x)
     record = calibration(p, y, "binary")
-    regression = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-14)
+    regression = LogisticRegression(alpha=0, solver="newton-cholesky", tol=1e-14)
     close(record.slope, regression.fit(logit(p.clip(1e-7, 1 - 1e-7))[:, None], y).coef_.item(), 1e-8)
     close(record.brier - record.miscalibration, metrics.brier_score_loss(y, IsotonicRegression().fit(p, y).predict(p)))
 

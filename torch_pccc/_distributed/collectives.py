@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Gather = Callable[..., list[Tensor]]
+type Gather = Callable[..., list[Tensor]]
 _DTYPES = (torch.uint8, torch.int8, torch.int64, torch.float32, torch.float64)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_pccc._input.arrays import as_tensor
 
-Path = tuple[Any, ...]
+type Path = tuple[Any, ...]
 _DEEPEST = 4
 
 

@@ -17,7 +17,7 @@ from torch_pccc._distributed.originals import Balance, checksums_disagree
 from torch_pccc._distributed.replicas import Fingerprint, Sample, are_copies
 from torch_pccc._input import faults
 from torch_pccc._state import saved
-from torch_pccc._state.accumulator import Accumulator, Additive, State
+from torch_pccc._state.accumulator import Accumulator, Additive
 
 # Up to this many bytes from all ranks together, sums are gathered, so that copies can be left out afterwards.
 _MOST_GATHERED = 2**24
@@ -60,7 +60,7 @@ class _Header(NamedTuple):
     slack: float
 
 
-def with_pieces(
+def with_pieces[State](
     accumulator: Accumulator[State, Any], state: State, pieces: Iterable[saved.Piece], device: torch.device
 ) -> State:
     """Return a state with some saved rows added to it. `state` may be reused."""
@@ -69,7 +69,7 @@ def with_pieces(
     return state
 
 
-def across_ranks(
+def across_ranks[State](
     accumulator: Accumulator[State, Any],
     state: State,
     remarks: Remarks,

@@ -1,17 +1,15 @@
 """The loader that a plain loop iterates."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch_pccc._distributed import running
 from torch_pccc._distributed.evidence import Evidence
 from torch_pccc._distributed.loop import Loop, next_serial
 from torch_pccc._distributed.samplers import deals_out_a_stream, layout_of
 
-Item = TypeVar("Item")
 
-
-class LoaderProxy(Generic[Item]):
+class LoaderProxy[Item]:
     """Stands in for a loader, so that `sampler.set_epoch` and a Trainer still find what they look for."""
 
     wrapped_loader: Any
@@ -32,7 +30,7 @@ class LoaderProxy(Generic[Item]):
         return len(self.wrapped_loader)
 
 
-class _Unpadded(LoaderProxy[Item]):
+class _Unpadded[Item](LoaderProxy[Item]):
     def __iter__(self) -> Iterator[Item]:
         evidence = Evidence(layout_of(self.wrapped_loader), self.shorten)
         loop = Loop(evidence)
@@ -73,7 +71,7 @@ def _follow_zipped(loop: Loop) -> None:
         other.zipped_with = loop
 
 
-def without_padding(loader: Iterable[Item], *, shorten: bool = False) -> Iterable[Item]:
+def without_padding[Item](loader: Iterable[Item], *, shorten: bool = False) -> Iterable[Item]:
     """Iterate this in place of an evaluation loader under torchrun, Fabric or Accelerate.
 
     Distributed loaders repeat rows so that all ranks get equally many. Metrics that are updated from this loop leave

@@ -5,7 +5,7 @@ import sys
 from decimal import Decimal
 from itertools import combinations
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_pccc._input.tracing import without_subclass
 
-Data: TypeAlias = Tensor | ArrayLike
+type Data = Tensor | ArrayLike
 """What a user may pass: a tensor, a NumPy array, a pandas, Polars or Arrow column or frame, or a list."""
 
 _NUMBER_OR_MISSING = (numbers.Real, Decimal, np.bool_, type(None))

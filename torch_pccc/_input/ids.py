@@ -15,7 +15,7 @@ from torch_pccc._input.labels import holds_numbers
 from torch_pccc._input.text_words import Words
 from torch_pccc._shortcut import Replaceable
 
-Codes = NDArray[np.int64]
+type Codes = NDArray[np.int64]
 
 # Odd numbers whose products spread any pattern of bits over the highest ones.
 _MULTIPLIERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93)
@@ -101,8 +101,9 @@ def _of_several_words(words: list[Words] | None) -> Codes | None:
     for word in others:
         hashes = (hashes ^ (hashes >> np.uint64(29))) * np.uint64(_MULTIPLIERS[1]) + word
     codes = _of_words(hashes)
+    slots = int(codes.max()) + 1
     # With equal hashes and equal other words, the first words are equal too.
-    return None if any(_differs_from_its_slot(word, codes, codes.max() + 1).any() for word in others) else codes
+    return None if any(_differs_from_its_slot(word, codes, slots).any() for word in others) else codes
 
 
 def _of_words(words: Words) -> Codes:

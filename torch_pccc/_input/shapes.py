@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch_pccc._input.rules import Rules
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 class Coding(NamedTuple):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch_pccc._input.arrays import as_tensor
 from torch_pccc._shortcut import Replaceable
 
-Words = NDArray[np.uint64]
+type Words = NDArray[np.uint64]
 
 # Every id takes as many words as the longest. Beyond these bytes, which hold a UUID, a dictionary is cheaper.
 LONGEST = 40

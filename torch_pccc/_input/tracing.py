@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,13 +11,11 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 _MODE = torch._C._TorchDispatchModeKey
 _TRACING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
 
 
-def uncompiled(function: Function) -> Function:
+def uncompiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Keep a function out of `torch.compile`, which would recompile it for every step's counters."""
     return cast(Function, torch.compiler.disable(function))
 
@@ -88,7 +86,7 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
-def on_ordinary_tensors(function: Function) -> Function:
+def on_ordinary_tensors[Function: Callable[..., Any]](function: Function) -> Function:
     """Make a function that has no gradient work inside `torch.func`, by running it outside on the plain tensors."""
 
     @functools.wraps(function)

@@ -12,7 +12,7 @@ from torch_pccc._input.extremes import known_within
 from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
 from torch_pccc._input.rules import Rules
 
-FaultMasks = dict[str, Tensor]
+type FaultMasks = dict[str, Tensor]
 """For each kind of fault that was looked for, the entries that have it."""
 
 

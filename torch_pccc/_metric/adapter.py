@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from torch_pccc._metric.life import progress
 from torch_pccc._metric.pipeline import Pipeline
 from torch_pccc._metric.scalars import Logged, Scalar, Scalars
 from torch_pccc._metric.stream import Stream
-from torch_pccc._state.accumulator import Accumulator, Additive, Record, state_name
+from torch_pccc._state.accumulator import Accumulator, Additive, state_name
 
 _CPU = torch.device("cpu")
 
@@ -32,7 +32,7 @@ class _Loan:
     identity = 0
 
 
-class StreamingMetric(BareMetric, Generic[Record]):
+class StreamingMetric[Record](BareMetric):
     """One result for any ranks, batches and precision."""
 
     __jit_ignored_attributes__: ClassVar = ["device", "_pipeline", "_scalars", "_unsynced", "_shared", "_arguments"]
@@ -41,8 +41,7 @@ class StreamingMetric(BareMetric, Generic[Record]):
         *("_update_count", "update_count", "update_called", "_forward_cache", "device", "_syncs"),
     ]
     _field: str  # of the record, for `compute`
-    if TYPE_CHECKING:  # on Python 3.10, TorchScript takes `Any` for `Final`
-        _shared: Any  # the record that entries of `scalars()` may share, and when they may
+    _shared: Any  # the record that entries of `scalars()` may share, and when they may
 
     def __init__(
         self, accumulator: Accumulator[Any, Record], logged: dict[str, Logged], drop_padding: bool, **metric_kwargs: Any

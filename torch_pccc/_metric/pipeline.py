@@ -2,7 +2,7 @@
 
 import math
 import threading
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,14 +19,14 @@ from torch_pccc._metric import gradient
 from torch_pccc._metric.life import Life, Phase, progress
 from torch_pccc._metric.routine import Routine
 from torch_pccc._metric.stream import StepValues, Stream
-from torch_pccc._state.accumulator import Accumulator, Record
+from torch_pccc._state.accumulator import Accumulator
 from torch_pccc._state.backlog import is_small
 
-Inputs = tuple[Data, Data, Data | None, Data | None]
+type Inputs = tuple[Data, Data, Data | None, Data | None]
 """Predictions, labels, weights and cluster ids."""
 
 
-class Pipeline(Generic[Record]):
+class Pipeline[Record]:
     """A stream, and what loops and Trainers mean for it. Any number of threads may use it."""
 
     def __init__(

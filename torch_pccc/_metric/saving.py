@@ -11,7 +11,6 @@ from torch_pccc._distributed.collectives import place
 from torch_pccc._metric.adapter import StreamingMetric
 from torch_pccc._metric.old_pickles import upgraded
 from torch_pccc._state import format_1, saved
-from torch_pccc._state.accumulator import Record
 
 ENTRY = "saved._extra_state"
 _SETTINGS = ("dist_sync_on_step", "process_group", "dist_sync_fn", "sync_on_compute", "compute_with_cache")
@@ -28,7 +27,7 @@ class _EntryHolder(torch.nn.Module):
         return None
 
 
-class SavableMetric(StreamingMetric[Record]):
+class SavableMetric[Record](StreamingMetric[Record]):
     """A metric whose saved forms name only public classes, so that later releases can open them."""
 
     def _remember(self, **arguments: Any) -> None:

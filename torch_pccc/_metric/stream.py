@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import Any, Generic
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch_pccc._input.misreading import Suspicion
 from torch_pccc._metric.class_axis import ClassAxis
 from torch_pccc._metric.routine import Routine
 from torch_pccc._state import saved
-from torch_pccc._state.accumulator import Accumulator, Additive, Record
+from torch_pccc._state.accumulator import Accumulator, Additive
 from torch_pccc._state.backlog import Backlog, Tensors, is_small
 
 
@@ -35,7 +35,7 @@ class StepValues:
         return self._values.get(name)
 
 
-class Stream(Generic[Record]):
+class Stream[Record]:
     """This rank's rows since the last reset. It is not safe for threads; its owner holds a lock."""
 
     def __init__(self, accumulator: Accumulator[Any, Record], device: torch.device, group: Any = None) -> None:

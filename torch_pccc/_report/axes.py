@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-Chart = tuple[Any, Any]
-Style = dict[str, Any]
+type Chart = tuple[Any, Any]
+type Style = dict[str, Any]
 
 REFERENCE = "#777777"
 # Where each set of bars would stand if it were alone: the left edges and the widths.

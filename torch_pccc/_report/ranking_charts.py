@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torch_pccc._report.axes import Chart, Style, bars, draw, finished, named, reference, titled
 
-Vector = NDArray[Any]
+type Vector = NDArray[Any]
 
 POINTS = 2000
 TARGETED = "Share of population, highest scores first"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +14,11 @@ from torch_pccc._input.batch import Batch
 from torch_pccc._input.rules import Rules
 from torch_pccc._state.fields import Fields
 
-State = TypeVar("State")
-Record = TypeVar("Record")
-Adder = Callable[[Tensor, Tensor, Tensor, Tensor | None], bool]
+type Adder = Callable[[Tensor, Tensor, Tensor, Tensor | None], bool]
 """Adds predictions, labels and weights of one form to a state in place, or adds nothing and returns False."""
 
 
-class Accumulator(ABC, Generic[State, Record]):
+class Accumulator[State, Record](ABC):
     """An empty state, a way to add a batch, a merge and a summary.
 
     The merge is associative and commutative, with the empty state as its identity. That is what makes the result
@@ -103,10 +101,10 @@ class Accumulator(ABC, Generic[State, Record]):
         record: Any = self.summary(state)
         return vars(record), record.count
 
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: Batch) -> None:  # noqa: B027
         """Refuse, from its shapes alone, a batch that this state cannot take."""
 
-    def check_total(self, elements: int) -> None:
+    def check_total(self, elements: int) -> None:  # noqa: B027
         """Refuse to hold this many predictions, if the state keeps them all."""
 
     def of(self, batch: Batch) -> State:
@@ -118,7 +116,7 @@ class Accumulator(ABC, Generic[State, Record]):
         return state
 
 
-class Additive(Accumulator[Tensor, Record]):
+class Additive[Record](Accumulator[Tensor, Record]):
     """An accumulator whose state is one float64 vector of sums, with a length set by the options."""
 
     fields: Fields  # the first is "faults"

@@ -4,7 +4,7 @@ A formula runs in NumPy where it can, because small operations cost a fraction o
 on an accelerator, under a transform, and for a gradient.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_pccc._input.tracing import only_operations_count
 
-Array: TypeAlias = Tensor | np.ndarray[Any, Any] | np.generic | Any
+type Array = Tensor | np.ndarray[Any, Any] | np.generic | Any
 """A tensor, a NumPy array or a NumPy scalar. `Any` is there because their operators have no common type."""
 
 # A difference this small, next to its terms, is rounding.

@@ -16,7 +16,7 @@ CPU_BATCH, CPU_TOTAL = 2**18, 2**20
 DEVICE_BATCH, DEVICE_TOTAL = 2**21, 2**24
 MOST_BATCHES = 256
 
-Tensors = tuple[Tensor, Tensor, Tensor | None]
+type Tensors = tuple[Tensor, Tensor, Tensor | None]
 
 
 def is_small(batch: Batch) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 class Sums(SimpleNamespace):

@@ -4,13 +4,11 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-Views = TypeVar("Views")
 
 SCRATCH_BYTES = 2**23
 _MOST_LAYOUTS = 64
@@ -30,7 +28,7 @@ def carved(*pieces: tuple[tuple[int, ...], Any]) -> list[Tensor]:
         ]
 
 
-def remembered(layout: Callable[..., Views]) -> Callable[..., Views]:
+def remembered[Views](layout: Callable[..., Views]) -> Callable[..., Views]:
     """Keep the views that a function makes of the scratch. On a small batch, making them costs as much as the sums."""
 
     @functools.wraps(layout)

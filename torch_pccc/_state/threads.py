@@ -3,12 +3,8 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _forked = False
 
@@ -33,7 +29,9 @@ def threads_for(work: int, least: int) -> int:
     return max(1, min(usable_threads(), work // least))
 
 
-def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+def map_on_threads[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> list[Result]:
     """Apply a function that spends its time in NumPy, which has no threads of its own."""
     if threads == 1 or len(items) == 1:
         return [function(item) for item in items]

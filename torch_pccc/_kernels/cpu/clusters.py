@@ -15,8 +15,8 @@ from torch_pccc._kernels.cpu.compiler import inlined, kernel
 from torch_pccc._kernels.cpu.memory import pointer, prefetch
 from torch_pccc._statistics.agreement.tricks import two_outcomes
 
-Bytes = NDArray[np.uint8]
-Reals = NDArray[np.float64]
+type Bytes = NDArray[np.uint8]
+type Reals = NDArray[np.float64]
 
 # PyTorch prepares so few rows on the calling thread, in whose cache the loop then finds them.
 _ROWS = 2**15

@@ -4,13 +4,11 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import torch
 from numba import extending, types
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 if numba.config.DISABLE_JIT:
     raise ImportError("Numba's compiler is switched off, and these kernels cannot run as Python.")
@@ -35,22 +33,22 @@ def _cached(compile_: Callable[..., Any], function: Callable[..., Any]) -> Any:
         return compile_(cache=False)(function)
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile on first use, for Python to call, and keep the code on disk."""
     return cast(Function, _cached(functools.partial(numba.njit, nogil=True, **_OPTIONS), function))
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile as a function of its own, for kernels to call."""
     return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile into the body of each caller, so that its vectors stay in registers."""
     return cast(Function, numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS))
 
 
-def shared(function: Function) -> Function:
+def shared[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call a plain Python function."""
     return cast(Function, extending.register_jitable(forceinline=True)(function))
 

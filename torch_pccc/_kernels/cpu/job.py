@@ -9,7 +9,7 @@ Job = Any  # a record of `JOB`
 ADDRESS, ITEMSIZE = 1, 2  # their places among the numbers of a tensor
 SWITCHES = ("logits", "ignores", "along_classes", "per_class")  # `tiles.Inputs` says what they mean
 
-Known = tuple[tuple[int, ...], ...]
+type Known = tuple[tuple[int, ...], ...]
 """What a pass is compiled for: each tensor's kind, item size and inner step, and then the `SWITCHES`."""
 UNKNOWN = -1
 

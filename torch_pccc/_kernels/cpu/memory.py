@@ -21,7 +21,7 @@ from torch_pccc._kernels.cpu.vectors import (
     where,
 )
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 Pointer = Any  # to numbers of one dtype; it takes an index, and checks no bounds
 
 FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT64, INT32, UINT8 = range(7)

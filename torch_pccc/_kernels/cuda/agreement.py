@@ -31,7 +31,7 @@ COLUMNS_TILE, COLUMNS_WIDTH, COLUMNS_WARPS = 8, 1024, 4
 LABELS_TILE, LABELS_WARPS = 512, 4
 PROGRAMS_PER_PROCESSOR = 32
 
-Launch = Callable[[Tensor, Batch], None]
+type Launch = Callable[[Tensor, Batch], None]
 
 
 class Bounds(NamedTuple):

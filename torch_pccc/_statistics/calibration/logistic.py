@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Vector = NDArray[np.float64]
+type Vector = NDArray[np.float64]
 
 # Forecasts are kept this far from 0 and 1, where the logit is infinite.
 EDGE = 1e-7

@@ -15,7 +15,7 @@ from torch_pccc._state.arithmetic import ratio
 from torch_pccc._statistics.ranking.formulas import below
 from torch_pccc._statistics.ranking.table import Placed, Table
 
-Vector = NDArray[np.float64]
+type Vector = NDArray[np.float64]
 
 
 class AucSpread(NamedTuple):

@@ -25,7 +25,7 @@ _MANY_EVENTS, _DENSE = 512, 1 / 24
 # A table with weights takes a far slower sort.
 _MANY_WEIGHTED_EVENTS = 2**13
 
-Matrix = NDArray[Any]
+type Matrix = NDArray[Any]
 
 
 def pairs_by_class(rows: Rows) -> tuple[Pairs, Matrix]:
@@ -68,7 +68,7 @@ def _events_by_class(scores: Matrix, marks: Matrix, places: Matrix) -> tuple[Mat
     owner = places // length
     number = np.bincount(owner, minlength=classes)
     slot = np.arange(len(places)) - (number.cumsum() - number)[owner]
-    event_scores = np.full((classes, max(1, number.max())), math.inf, scores.dtype)
+    event_scores = np.full((classes, int(number.max(initial=1))), math.inf, scores.dtype)
     event_marks = np.zeros(event_scores.shape, marks.dtype)
     event_scores[owner, slot], event_marks[owner, slot] = scores.take(places), marks.take(places)
     return event_scores, event_marks

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from torch_pccc._input.faults import HIGHEST, LOWEST
 
-Vector = NDArray[Any]
+type Vector = NDArray[Any]
 
 
 class Thresholds(NamedTuple):
