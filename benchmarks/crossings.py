@@ -1,7 +1,6 @@
 """Fresh crossings of statistic, task, layout, dtype, options and call."""
 
 import torch
-import torcheval.metrics
 from torchmetrics import MeanSquaredError
 from torchmetrics.classification import BinaryAUROC, MulticlassAUROC, MulticlassCohenKappa, MultilabelAUROC
 
@@ -45,7 +44,7 @@ def _ranking(task, classes, shared, call, rng):
     kind = {"binary": BinaryAUROC, "multiclass": MulticlassAUROC, "multilabel": MultilabelAUROC}[task]
     rivals = {"TorchMetrics": kind(*[classes] * (task != "binary"), validate_args=False)}
     if call == "update" and task != "multilabel":
-        eval_kind = torcheval.metrics.BinaryAUROC if task == "binary" else torcheval.metrics.MulticlassAUROC
+        eval_kind = peers.torcheval.BinaryAUROC if task == "binary" else peers.torcheval.MulticlassAUROC
         rivals["torcheval"] = eval_kind(**{} if task == "binary" else {"num_classes": classes})
     return Concordance(task, classes, classes, **shared), "", rivals
 

@@ -3,9 +3,18 @@
 import functools
 import importlib.metadata
 import importlib.util
+import warnings
+from unittest import mock
 
 import torch
 from torchmetrics.classification import BinaryCalibrationError, MulticlassCalibrationError
+
+# torcheval compiles its functions with TorchScript, which PyTorch 2.16 keeps only under a private name.
+with (
+    mock.patch.object(torch.jit, "script", torch.jit._script.script, create=True),
+    warnings.catch_warnings(action="ignore"),
+):
+    torcheval = importlib.import_module("torcheval.metrics")
 
 
 @functools.cache

@@ -3,15 +3,13 @@
 from functools import partial
 
 import torch
-import torcheval.metrics
 from sklearn.metrics import roc_auc_score
-from torcheval.metrics.functional import binary_auroc as torcheval_auroc
-from torcheval.metrics.functional import multiclass_auroc as torcheval_multiclass_auroc
 from torchmetrics.classification import BinaryAUROC
 from torchmetrics.functional.classification import binary_auroc, multiclass_auroc
 
 import data
 from data import describe, log_uniform
+from peers import torcheval
 from timing import epoch, race, without_kernels
 from torch_pccc import Concordance, functional
 
@@ -25,7 +23,7 @@ def _scores(rows, events, logits, device):
 def _one_call(rows, events, logits, device):
     s, y = _scores(rows, events, logits, device)
     rivals = {
-        "torcheval": partial(torcheval_auroc, s, y),
+        "torcheval": partial(torcheval.functional.binary_auroc, s, y),
         "TorchMetrics": partial(binary_auroc, s, y, validate_args=False),
         "scikit-learn": partial(roc_auc_score, y.cpu().numpy(), s.cpu().numpy()),
     }
@@ -46,11 +44,14 @@ def ranking_more(device, rng):
         batches = [_scores(size, 0.3, False, device) for _ in range(number)]
         rivals = {"TorchMetrics": epoch(BinaryAUROC(validate_args=False).to(device), batches, call)}
         if call == "update":
-            rivals["torcheval"] = epoch(torcheval.metrics.BinaryAUROC(device=device), batches)
+            rivals["torcheval"] = epoch(torcheval.BinaryAUROC(device=device), batches)
         yield race(f"{call}, {describe([size], number)}", epoch(Concordance().to(device), batches, call), rivals)
     s, y = _scores(10**6, 0.3, False, device)
     w = torch.rand(len(s), device=device)
-    ours, peer = partial(functional.ranking, s, y, sample_weight=w), partial(torcheval_auroc, s, y, weight=w)
+    ours, peer = (
+        partial(functional.ranking, s, y, sample_weight=w),
+        partial(torcheval.functional.binary_auroc, s, y, weight=w),
+    )
     yield race("1,000,000 with weights", ours, {"torcheval": peer})
     with without_kernels():
         row = _one_call(10**6, 0.5, False, device)
@@ -65,7 +66,9 @@ def _several_classes(sizes, device, rng):
             x, y = data.batch("multiclass", (rows, classes), device, logits=logits)
             probabilities = partial(x.softmax, 1) if logits else lambda x=x: x
             rivals = {
-                "torcheval": lambda p=probabilities, y=y, k=classes: torcheval_multiclass_auroc(p(), y, num_classes=k),
+                "torcheval": lambda p=probabilities, y=y, k=classes: torcheval.functional.multiclass_auroc(
+                    p(), y, num_classes=k
+                ),
                 "TorchMetrics": partial(multiclass_auroc, x, y, classes, validate_args=False),
             }
             ours = partial(functional.ranking, x, y, "multiclass", from_logits=logits)
