@@ -18,6 +18,7 @@ from torch_pccc._statistics.agreement.options import checked_options
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
 from torch_pccc._statistics.agreement.tricks import (
     binary_logits,
+    binary_rows,
     few_classes,
     many_classes,
     narrow_images,
@@ -110,6 +111,7 @@ def test_sound_rows(narrow_from, monkeypatch):
     monkeypatch.setattr(many_classes, "LEAST_IN_FLOAT32", narrow_from)
     monkeypatch.setattr(binary_logits, "LEAST_IN_FLOAT32", narrow_from)
     monkeypatch.setattr(binary_logits, "BLOCK", 600)
+    monkeypatch.setattr(binary_rows, "BLOCK", 400)
     monkeypatch.setattr(many_classes, "_HARMLESS_SCALE", 1e-7)
     for way in (few_classes, many_classes):
         monkeypatch.setattr(way, "THREAD_WORK", 100)

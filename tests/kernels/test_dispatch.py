@@ -20,6 +20,7 @@ from torch_pccc.functional import brier_score, calibration, pccc, ranking
 from torchscript import with_torchscript
 
 every_task = pytest.mark.parametrize("task", TASKS)
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 
 
 class Calling(torch.nn.Module):
@@ -31,7 +32,6 @@ class Calling(torch.nn.Module):
         return self.function(preds, target)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.usefixtures("backend")
 @every_task
 def test_functionalize_vmap_and_tracers_give_the_definitions_value(task):

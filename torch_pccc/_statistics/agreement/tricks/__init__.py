@@ -4,7 +4,7 @@ None is needed for a right result, and none has a gradient. `AgreementStatistic`
 
 | File | Takes |
 |---|---|
-| `sound_rows.py` | Faultless CPU rows without weights, by `binary_logits.py`, `few_classes.py` or `many_classes.py` |
+| `sound_rows.py` | Faultless CPU rows without weights, in the way that suits their number of classes |
 | `narrow_images.py` | On an accelerator, large images of logits with few classes and no weights |
 | `narrow_logits.py` | There, other large batches of multiclass logits without weights |
 | `in_place.py` | Anything but ordered classes, also row by row for intervals |

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_pccc._state.scratch import SCRATCH_BYTES, carved, remembered
-from torch_pccc._statistics.agreement.tricks import few_classes
+from torch_pccc._statistics.agreement.tricks import binary_rows
 from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
 from torch_pccc._statistics.agreement.tricks.sound_block import NARROW_RUN_ELEMENTS, RUN_ELEMENTS, RunningSums
 
@@ -30,9 +30,8 @@ class _Room(NamedTuple):
 
 
 def fits(preds: Tensor, from_logits: bool) -> bool:
-    """Whether some rows are binary logits that are narrow, and enough to be worth float32."""
-    rows, classes = preds.shape
-    return from_logits and classes == 1 and preds.itemsize <= 4 and rows >= LEAST_IN_FLOAT32
+    """Whether some rows are logits that are narrow, and enough to be worth float32."""
+    return from_logits and preds.itemsize <= 4 and len(preds) >= LEAST_IN_FLOAT32
 
 
 def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -> bool:
@@ -40,8 +39,8 @@ def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -
     may_be_constant = x[0].item() == x[-1].item()  # such a forecast needs float64 to score exactly 0
     if not may_be_constant and _add_in_float32(sums, x.view(-1), labels):
         return True
-    pieces = zip(x.split(few_classes.BLOCK), labels.split(few_classes.BLOCK), strict=True)
-    return all(few_classes.add_block(sums, *piece, from_logits) for piece in pieces)
+    pieces = zip(x.split(binary_rows.BLOCK), labels.split(binary_rows.BLOCK), strict=True)
+    return all(binary_rows.add_block(sums, *piece, from_logits) for piece in pieces)
 
 
 def _add_in_float32(sums: RunningSums, x: Tensor, labels: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""One sound block of binary input, or of so few classes that a row would not fill a vector.
+"""One sound block of so few classes that a row would not fill a vector.
 
 The rows are cut into runs, and in each the predictions of a class lie side by side. Every operation then goes along
 whole vectors, and each thread reads only the runs that it wrote.
@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_pccc._input.extremes import known_within
-from torch_pccc._input.faults import HIGHEST, LOWEST
 from torch_pccc._state.scratch import carved, remembered
 from torch_pccc._state.threads import threads_for
 from torch_pccc._statistics.agreement.tricks.sound_block import (
@@ -51,10 +49,7 @@ def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -
     if not _fill_with_probabilities(room, x, from_logits):
         return False
     labels = labels.as_strided(line.shape, (room.step, 1, 1))
-    if classes == 1:
-        y.copy_(labels)
-    else:
-        torch.eq(line.copy_(labels), class_indices, out=y)
+    torch.eq(line.copy_(labels), class_indices, out=y)
     r.sub_(y)
     if overlap is not None:
         overlap.zero_()
@@ -64,8 +59,6 @@ def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -
     sums.y += counts
     sums.rr += rr
     sums.ry += ry
-    if classes == 1:  # of all integers, only 0 and 1 are no smaller than their squares
-        return bool(np.square(torch.linalg.vector_norm(y, dim=2).numpy()).sum() - counts[0] < 1)
     return bool(counts.sum() == rows)  # a wrong label sets no class
 
 
@@ -75,12 +68,8 @@ def _fill_with_probabilities(room: _Room, x: Tensor, from_logits: bool) -> bool:
     runs = x.as_strided(r.shape, (room.step * classes, 1, classes))
     if not from_logits:
         r.copy_(runs)
-        if classes == 1:
-            return known_within(x, LOWEST, HIGHEST)
-        return are_probability_vectors(x, torch.sum(r, 1, keepdim=True, out=room.line))
-    if classes == 1:
-        r.copy_(runs).sigmoid_()
-    elif x.itemsize == 8:
+        return are_probability_vectors(x, torch.sum(r, 1, keepdim=True, out=room.line).numpy())
+    if x.itemsize == 8:
         r.copy_(runs.softmax(1))
     else:
         r.copy_(torch.softmax(room.narrow.copy_(runs), 1, out=room.narrow))

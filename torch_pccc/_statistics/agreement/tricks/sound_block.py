@@ -1,6 +1,7 @@
 """What the ways to sum one sound block share."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,9 +29,9 @@ class RunningSums:
     ry: float = 0
 
 
-def are_probability_vectors(p: Tensor, row_sums: Tensor) -> bool:
-    """Whether rows with these sums are known to be sound."""
-    least, (low, high) = p.amin().item(), map(Tensor.item, row_sums.aminmax())
+def are_probability_vectors(p: Tensor, row_sums: Any) -> bool:
+    """Whether rows with these sums, which are a NumPy array, are known to be sound."""
+    least, low, high = p.amin().item(), float(row_sums.min()), float(row_sums.max())
     if not (least >= LOWEST and low >= 1 - SUM_SLACK + _ROUNDING and high <= 1 + SUM_SLACK - _ROUNDING):
         return False
     # An entry can pass the sum of its row only by as much as the others are below 0.

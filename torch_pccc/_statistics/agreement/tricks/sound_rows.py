@@ -4,6 +4,7 @@ Extremes show whether a block is sound. If one is not, the whole batch is left t
 """
 
 import math
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch_pccc._input.rules import Rules
 from torch_pccc._input.tracing import is_real_memory
 from torch_pccc._input.values import as_real
 from torch_pccc._state.fields import Fields
-from torch_pccc._statistics.agreement.tricks import binary_logits, few_classes, many_classes
+from torch_pccc._statistics.agreement.tricks import binary_logits, binary_rows, few_classes, many_classes
 from torch_pccc._statistics.agreement.tricks.sound_block import RunningSums
 
 
@@ -34,8 +35,7 @@ def totals(batch: Batch, rules: Rules, fields: Fields) -> Tensor | None:
     classes, flat, spans = batch.coding.classes, np.zeros(fields.size), fields.spans
     preds = batch.preds if batch.preds.ndim == 2 else batch.preds.movedim(1, -1).view(-1, classes)
     labels = batch.target.ravel()
-    way = few_classes if few_classes.fits(classes, rules.from_logits) else many_classes
-    way = binary_logits if binary_logits.fits(preds, rules.from_logits) else way
+    way = _way_for(preds, rules.from_logits)
     # The blocks are of even size, since a short last one would cost nearly as much as a whole one.
     blocks = -(-preds.shape[0] // max(1, way.BLOCK // classes))
     pieces = [(preds, labels)] if blocks == 1 else zip(preds.chunk(blocks), labels.chunk(blocks), strict=True)
@@ -53,3 +53,10 @@ def totals(batch: Batch, rules: Rules, fields: Fields) -> Tensor | None:
     for name, number in (numbers | {"yy": sums.y[0] if classes == 1 else count}).items():
         flat[spans[name].start] = number
     return torch.from_numpy(flat)
+
+
+def _way_for(preds: Tensor, from_logits: bool) -> ModuleType:
+    classes = preds.shape[1]
+    if classes == 1:
+        return binary_logits if binary_logits.fits(preds, from_logits) else binary_rows
+    return few_classes if few_classes.fits(classes, from_logits) else many_classes
