@@ -18,7 +18,8 @@ from torch_pccc._kernels import dispatch
 from torch_pccc._state import threads
 from torch_pccc._statistics.agreement.options import checked_options
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
-from torch_pccc.functional import agreement, ranking
+from torch_pccc._statistics.ranking import formulas
+from torch_pccc.functional import agreement, pccc, ranking
 
 
 @pytest.fixture
@@ -142,3 +143,35 @@ def test_torchs_thread_count_is_respected(two_threads):
     assert [threads.threads_for(work, 10) for work in (19, 20, 10**9)] == [1, 2, 2]
     torch.set_num_threads(1)
     assert threads.threads_for(10**9, 10) == 1
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("task", "classes"), [("binary", 1), ("multiclass", 3), ("multilabel", 3), ("multilabel", 70)])
+def test_no_integer_passes_for_a_label(task, classes, weighted):
+    """Some of these have the bits of 0.0, 1.0 or NaN, on their own or once a kernel has shifted them."""
+    p, y = draw(task, 100, classes)
+    w = torch.full((100,), 1e-30).index_fill(0, torch.arange(50), 1) if weighted else None
+    magic = 0x4338000000000000
+    for wrong in (-1, 3, 2**32, 2**51, 2**52 + 1, -(2**52), -magic, 0x3FF << 52, (0x7FF8 << 48) - magic, -(2**63)):
+        y.view(-1)[-9] = wrong
+        with pytest.raises(ValueError, match="`target`"):
+            pccc(p, y, task, sample_weight=w)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("task", TASKS)
+def test_huge_integers_as_weights_and_as_the_ignored_label(task):
+    p, y = draw(task, 40)
+    w, y = torch.arange(1, 41), with_ignored(y)
+    found = pccc(p, y.where(y >= 0, 2**62), task, sample_weight=w * 2**55, ignore_index=2**62)
+    close(found, oracle.agreement(p, y, task, sample_weight=w, ignore_index=-100)[0])
+    y = y.clamp(min=0)
+    close(pccc(p, y, task, sample_weight=w * 2**55), oracle.agreement(p, y, task, sample_weight=w)[0])
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("rows", [2**25 + 1, 2**26 + 1, 2**30 + 1])
+def test_pairs_are_counted_exactly_on_either_side_of_the_digits_of_float64(rows):
+    pairs = formulas.count_pairs(np.array([[rows, 2], [2, rows]]) * np.array([[1], [3]]))
+    assert tuple(map(int, pairs[:3])) == (3 * rows * rows, 12, 12 * rows)

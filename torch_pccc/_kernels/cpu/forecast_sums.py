@@ -31,7 +31,6 @@ from torch_pccc._kernels.cpu.vectors import (
     bits_of,
     converted,
     lane,
-    lanes,
     larger,
     largest,
     smaller,
@@ -170,13 +169,11 @@ def _scan_by_position(job: Job, inputs: Inputs, tile: Tile, lines: Pointer, like
         if w[i] == 0:
             continue
         start, label = offset_of(preds, tile, i, 0), int(outcome[i])
-        labelled, is_beaten = load_like(like, preds.kind, preds.address, start + label, 0, LANES), spread(False)
         if logits:
             top[i], powers = largest_in_row(like, preds, start, classes), spread(0.0)
             for k in range(0, classes, LANES):
                 read_ahead(preds, start + k, max(AHEAD, preds.inner_step * preds.itemsize))
                 values = row_entries(like, preds, start, k, classes, -np.inf)
-                is_beaten |= (values == labelled) & (lanes() < label - k)
                 powers += exp(converted(values, np.float64) - top[i])
             summed[i] = total(powers)
         else:
@@ -184,10 +181,12 @@ def _scan_by_position(job: Job, inputs: Inputs, tile: Tile, lines: Pointer, like
             for k in range(0, classes, LANES):
                 read_ahead(preds, start + k, AHEAD)
                 values = row_entries(like, preds, start, k, classes, 0)
-                is_beaten |= (values == labelled) & (lanes() < label - k)
                 lowest, highest, running = smaller(values, lowest), larger(values, highest), running + values
             least[i], top[i], summed[i] = smallest(lowest), largest(highest), total(running)
+        labelled, is_beaten = load_like(like, preds.kind, preds.address, start + label, 0, LANES), spread(False)
         own[i] = lane(labelled, 0)
+        for k in range(0, label if own[i] == top[i] else 0, LANES):
+            is_beaten |= row_entries(like, preds, start, k, label, np.nan) == labelled
         outcome[i] = (own[i] == top[i]) & (bits_of(is_beaten) == 0)
 
 

@@ -6,7 +6,16 @@ import numpy as np
 
 from torch_pccc._kernels.cpu.compiler import LANES, helper, inlined
 from torch_pccc._kernels.cpu.job import Job
-from torch_pccc._kernels.cpu.memory import Pointer, add_to, advanced, load, load_as_float64, load_like, store
+from torch_pccc._kernels.cpu.memory import (
+    Pointer,
+    add_to,
+    advanced,
+    is_integer,
+    load,
+    load_as_float64,
+    load_like,
+    store,
+)
 from torch_pccc._kernels.cpu.tiles import (
     AHEAD,
     Inputs,
@@ -69,43 +78,57 @@ def _no_sums() -> _Sums:
 
 
 @inlined
-def _with_weighted(s: _Sums, p: Vector, y: Vector, w: Vector, counts: bool) -> _Sums:
-    """Add entries whose labels are already 0 where they have no weight. Their counting may be left to the caller."""
-    p = where(w > 0, p, 0)
-    r = p - y
-    wr, wy = w * r, w * y
-    counted, weight, ww = (where(w > 0, s.counted + 1, s.counted), s.w + w, s.ww + w * w) if counts else s[:3]
-    least, most = smaller(smaller(p, y), s.least), larger(larger(p, y), s.most)
-    return _Sums(counted, weight, ww, s.rr + wr * r, s.ry + wr * y, s.yy + wy * y, s.r + wr, s.y + wy, least, most)
+def _extremes(inputs: Inputs, s: _Sums, p: Vector, y: Vector, is_weighted: bool) -> tuple[Vector, Vector]:
+    """Track only what can leave the bounds, since registers are few.
+
+    A sigmoid cannot. For an integer label, y² − y is 0 if it is right and at least 2 if not. Without weights,
+    `_are_fine` sees that in the sums.
+    """
+    least, most = (s.least, s.most) if inputs.logits else (smaller(p, s.least), larger(p, s.most))
+    if not is_integer(inputs.target.kind):
+        return smaller(y, least), larger(y, most)
+    return least, larger(y * y - y, most) if is_weighted else most
 
 
 @inlined
-def _with_plain(s: _Sums, p: Vector, y: Vector) -> _Sums:
+def _with_weighted(inputs: Inputs, s: _Sums, p: Vector, y: Vector, w: Vector, counts: bool) -> _Sums:
+    """Add entries that are already 0 where they have no weight. Their counting may be left to the caller."""
+    r = p - y
+    wr, wy = w * r, w * y
+    counted, weight, ww = (where(w > 0, s.counted + 1, s.counted), s.w + w, s.ww + w * w) if counts else s[:3]
+    least, most = _extremes(inputs, s, p, y, True)
+    y_sum = s.y + wy
+    yy = y_sum if is_integer(inputs.target.kind) else s.yy + wy * y
+    return _Sums(counted, weight, ww, s.rr + wr * r, s.ry + wr * y, yy, s.r + wr, y_sum, least, most)
+
+
+@inlined
+def _with_plain(inputs: Inputs, s: _Sums, p: Vector, y: Vector) -> _Sums:
     """Add entries of weight 1, and leave their counting to the caller."""
     r = p - y
-    least, most = smaller(smaller(p, y), s.least), larger(larger(p, y), s.most)
+    least, most = _extremes(inputs, s, p, y, False)
     return _Sums(s.counted, s.w, s.ww, s.rr + r * r, s.ry + r * y, s.yy + y * y, s.r + r, s.y + y, least, most)
 
 
 @inlined
-def _with_weighted_in_any_lane(s: _Sums, p: Vector, y: Vector, w: Vector, counts: bool) -> _Sums:
+def _with_weighted_in_any_lane(inputs: Inputs, s: _Sums, p: Vector, y: Vector, w: Vector, counts: bool) -> _Sums:
     """Do as `_with_weighted`, for sums whose lanes will be totalled.
 
     AVX2 has too few registers for whole vectors of them, so there both halves of the entries go to the first half.
     """
     if LANES == 16:
-        return _with_weighted(s, p, y, w, counts)
-    s = _with_weighted(_first_halves(s), first_half(p), first_half(y), first_half(w), counts)
-    return _first_halves(_with_weighted(s, second_half(p), second_half(y), second_half(w), counts))
+        return _with_weighted(inputs, s, p, y, w, counts)
+    s = _with_weighted(inputs, _first_halves(s), first_half(p), first_half(y), first_half(w), counts)
+    return _first_halves(_with_weighted(inputs, s, second_half(p), second_half(y), second_half(w), counts))
 
 
 @inlined
-def _with_plain_in_any_lane(s: _Sums, p: Vector, y: Vector) -> _Sums:
+def _with_plain_in_any_lane(inputs: Inputs, s: _Sums, p: Vector, y: Vector) -> _Sums:
     """Do as `_with_plain`, for sums whose lanes will be totalled."""
     if LANES == 16:
-        return _with_plain(s, p, y)
-    s = _with_plain(_first_halves(s), first_half(p), first_half(y))
-    return _first_halves(_with_plain(s, second_half(p), second_half(y)))
+        return _with_plain(inputs, s, p, y)
+    s = _with_plain(inputs, _first_halves(s), first_half(p), first_half(y))
+    return _first_halves(_with_plain(inputs, s, second_half(p), second_half(y)))
 
 
 @inlined
@@ -117,8 +140,11 @@ def _first_halves(s: _Sums) -> _Sums:
 
 
 @inlined
-def _are_fine(job: Job, s: _Sums) -> bool:
-    return all_of((s.least >= job.lowest) & (s.most <= job.highest) & (s.rr == s.rr))
+def _are_fine(job: Job, inputs: Inputs, s: _Sums) -> bool:
+    fine = (s.least >= job.lowest) & (s.most <= job.highest) & (s.rr == s.rr)
+    if is_integer(inputs.target.kind):
+        fine &= s.yy == s.y
+    return all_of(fine)
 
 
 @inlined
@@ -154,13 +180,13 @@ def label_sums(
                     p = converted(preds_along_positions(values, preds, tile, i, k), np.float64)
                 y = along_positions(target, tile, i, k)
                 if is_uniform:
-                    sums = _with_plain_in_any_lane(sums, p, y)
+                    sums = _with_plain_in_any_lane(inputs, sums, p, y)
                 else:
                     y, w, is_weight = weighed(job, inputs, y, weights_along_positions(weight, tile, i, k))
-                    sums = _with_weighted_in_any_lane(sums, p, y, w, True)
+                    sums = _with_weighted_in_any_lane(inputs, sums, where(w > 0, p, 0), y, w, True)
                     weights_are_fine &= is_weight
                     store(seen, i, larger(w, load(seen, i)) if k else w)
-            if not (all_of(weights_are_fine) and _are_fine(job, sums)):
+            if not (all_of(weights_are_fine) and _are_fine(job, inputs, sums)):
                 return False
             counting = float(tile.length), tile.length * factor, tile.length * factor * factor
             for field in range(FIELDS):
@@ -287,25 +313,28 @@ def _add_columns(
             if count <= 0:
                 break
             at_preds, at_target = offset_of(preds, tile, i, column), offset_of(target, tile, i, column)
-            read_ahead(preds, at_preds, tile.length * preds.inner_step * preds.itemsize)
-            read_ahead(target, at_target, tile.length * target.inner_step * target.itemsize)
             if inputs.logits:
                 p = unpacked_sigmoid(load(values, row * pitch + column))
             else:
+                read_ahead(preds, at_preds, tile.length * preds.inner_step * preds.itemsize)
+                read_ahead(target, at_target, tile.length * target.inner_step * target.itemsize)
                 p = converted(load_like(values, preds.kind, preds.address, at_preds, 1, count), np.float64)
             y = load_as_float64(target.kind, target.address, at_target, 1, count)
             if by_label:
                 w = load(weights, i * weight_pitch + column) if inputs.weight.itemsize else spread(1.0)
                 y, w, is_weight = weighed(job, inputs, y, w if count >= LANES else where(lanes() < count, w, 0))
-                sums, weights_are_fine = _with_weighted(sums, p, y, w, True), weights_are_fine & is_weight
+                sums = _with_weighted(inputs, sums, where(w > 0, p, 0), y, w, True)
+                weights_are_fine &= is_weight
                 if inputs.ignores:
                     store(weights, i * weight_pitch + column, w)
-            elif inputs.weight.itemsize:
-                w = where(lanes() < count, load(weights, i * classes + column), 0) if fold > 1 else spread(weights[i])
-                sums = _with_weighted(sums, p, where(w > 0, y, 0), w, False)
-            else:
-                sums = _with_plain(sums, p, y)
-        fine &= all_of(weights_are_fine) and _are_fine(job, sums)
+            elif not inputs.weight.itemsize:
+                sums = _with_plain(inputs, sums, p, y)
+            elif fold > 1:
+                w = where(lanes() < count, load(weights, i * classes + column), 0)
+                sums = _with_weighted(inputs, sums, where(w > 0, p, 0), where(w > 0, y, 0), w, False)
+            elif weights[i] > 0:
+                sums = _with_weighted(inputs, sums, p, y, spread(weights[i]), False)
+        fine &= all_of(weights_are_fine) and _are_fine(job, inputs, sums)
         for field in range(FIELDS):
             if by_label or field >= _COUNTING_FIELDS:
                 add_to(lines, field * pitch + column, sums[field])
@@ -314,10 +343,12 @@ def _add_columns(
 
 @inlined
 def _activate_rows(job: Job, inputs: Inputs, tile: Tile, values: Pointer) -> None:
-    preds, classes, fold = inputs.preds, job.classes, job.fold
+    preds, target, classes, fold = inputs.preds, inputs.target, job.classes, job.fold
     for row, i in enumerate(range(0, tile.length, fold)):
         start, length = offset_of(preds, tile, i, 0), min(fold, tile.length - i) * classes
         for column in range(0, length, LANES):
+            read_ahead(preds, start + column, AHEAD)
+            read_ahead(target, offset_of(target, tile, i, column), 0)
             logits = load_like(values, preds.kind, preds.address, start + column, 1, length - column)
             store(values, row * in_whole_vectors(fold * classes) + column, _sigmoid_of_some(logits, length - column))
 

@@ -24,7 +24,8 @@ from torch_pccc._kernels.cpu.vectors import (
 type Array = NDArray[Any]
 Pointer = Any  # to numbers of one dtype; it takes an index, and checks no bounds
 
-FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT64, INT32, UINT8 = range(7)
+# `INT64_LABELS` are read exactly up to 2⁵¹. A larger one comes out large or NaN, and is then out of bounds anyway.
+FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT64, INT32, UINT8, INT64_LABELS = range(8)
 KINDS = {
     torch.float32: FLOAT32,
     torch.float64: FLOAT64,
@@ -35,6 +36,13 @@ KINDS = {
     torch.uint8: UINT8,
     torch.bool: UINT8,
 }
+LABEL_KINDS = KINDS | {torch.int64: INT64_LABELS}
+
+
+@inlined
+def is_integer(kind: int) -> bool:
+    """Whether one of the kinds holds only whole numbers."""
+    return kind >= INT64
 
 
 @intrinsic
@@ -180,9 +188,9 @@ def _load_narrow(kind: int, address: int, offset: int, step: int, count: int) ->
 
 
 @inlined
-def _of_int64(integers: Vector) -> Vector:
+def _of_int64(integers: Vector, are_labels: bool) -> Vector:
     """Only AVX-512 converts a vector of these. A small one can instead be added into the mantissa of 1.5 · 2⁵²."""
-    if LANES < 16 and all_of((integers + 2**51) & -(2**52) == 0):
+    if LANES < 16 and (are_labels or all_of((integers + 2**51) & -(2**52) == 0)):
         return reinterpreted(integers + 0x4338000000000000, np.float64) - 1.5 * 2.0**52
     return converted(integers, np.float64)
 
@@ -190,8 +198,8 @@ def _of_int64(integers: Vector) -> Vector:
 @inlined
 def load_as_float64(kind: int, address: int, offset: int, step: int, count: int) -> Vector:
     """Do as `load_some` on any of the `KINDS`. That is a run-time value, so one compilation serves every dtype."""
-    if kind == INT64:
-        return _of_int64(load_some(pointer(address, np.int64), offset, step, count))
+    if kind == INT64 or kind == INT64_LABELS:  # noqa: SIM109
+        return _of_int64(load_some(pointer(address, np.int64), offset, step, count), kind == INT64_LABELS)
     if kind == FLOAT64:
         return load_some(pointer(address, np.float64), offset, step, count)
     if kind == UINT8:
@@ -207,6 +215,14 @@ def load_like(like: Any, kind: Any, address: Any, offset: Any, step: Any, count:
     if like.dtype == types.float32:
         return lambda like, kind, address, offset, step, count: _load_narrow(kind, address, offset, step, count)
     return lambda like, kind, address, offset, step, count: load_some(pointer(address, np.float64), offset, step, count)
+
+
+@by_type
+def load_reals(start: Any, offset: Any, count: Any) -> Any:
+    """Do as `load_some` on neighbours that are float64, or int64 and then converted."""
+    if start.dtype == types.int64:
+        return lambda start, offset, count: _of_int64(load_some(start, offset, 1, count), False)
+    return lambda start, offset, count: load_some(start, offset, 1, count)
 
 
 @inlined

@@ -5,10 +5,22 @@ from typing import Any
 import numpy as np
 
 from torch_pccc._kernels.cpu.compiler import LANES, helper, kernel
-from torch_pccc._kernels.cpu.memory import Array, Pointer, advanced, gather, load, load_some, pointer_to, store
+from torch_pccc._kernels.cpu.memory import (
+    Array,
+    Pointer,
+    advanced,
+    gather,
+    load,
+    load_reals,
+    load_some,
+    pointer_to,
+    store,
+)
 from torch_pccc._kernels.cpu.vectors import bits_of, converted, lanes, larger, largest, smaller, smallest, spread, where
 from torch_pccc._kernels.cpu.vectors import total as sum_of
 
+# Below this, float64 holds every count of pairs exactly.
+EXACT_PAIRS = 2**53
 # Columns of a table that are worked on at a time.
 _STRETCH = 512
 # Up to this many scores, comparing a vector with each is quicker than a search.
@@ -27,40 +39,46 @@ def totals(non_events: Array, events: Array) -> tuple[Any, Any]:
 
 @kernel
 def count_pairs(non_events: Array, events: Array, non_total: Any, total: Any) -> tuple[Any, ...]:
-    """Return the fields of `Pairs`, for counts whose products fit in int64 or for weights."""
-    return _count_pairs(non_events, events, non_total, total, np.empty((2, _STRETCH + LANES), events.dtype))
+    """Return the fields of `Pairs`, for weights or for counts with fewer than `EXACT_PAIRS` pairs.
+
+    The sums are taken in float64, since only AVX-512 multiplies and converts vectors of int64.
+    """
+    sums = _count_pairs(non_events, events, non_total * 1.0, total * 1.0, np.empty((2, _STRETCH + LANES)))
+    concordant, discordant, tied, gap, precision, column = sums
+    like = events.dtype.type
+    return like(concordant), like(discordant), like(tied), like(gap), precision, total, non_total, column
 
 
 @helper
-def _count_pairs(non_events: Array, events: Array, non_total: Any, total: Any, running: Array) -> tuple[Any, ...]:
+def _count_pairs(non_events: Array, events: Array, non_total: float, total: float, scratch: Array) -> tuple[Any, ...]:
     """The scratch is an argument, since Numba would free its own array as soon as only pointers to it were left."""
-    non_events_below, events_below = pointer_to(running[0]), pointer_to(running[1])
-    concordant = discordant = tied = widest = spread(total * 0)
-    widest_column, precision = spread(0), spread(0.0)
-    non_below = below = total * 0
+    non_events_below, events_below = pointer_to(scratch[0]), pointer_to(scratch[1])
+    concordant = discordant = tied = widest = widest_column = precision = spread(0.0)
+    non_below = below = events.dtype.type(0)
     for start in range(0, len(events), _STRETCH):
         # Only the running sums must be made one at a time.
         length = min(_STRETCH, len(events) - start)
-        own_non_events, own_events = pointer_to(non_events[start:]), pointer_to(events[start:])
+        given_non_events, given_events = pointer_to(non_events[start:]), pointer_to(events[start:])
         for i in range(length):
             non_events_below[i], events_below[i] = non_below, below
-            non_below, below = non_below + own_non_events[i], below + own_events[i]
+            non_below, below = non_below + given_non_events[i], below + given_events[i]
         for i in range(0, length, LANES):
-            here, hits_here = load_some(own_non_events, i, 1, length - i), load_some(own_events, i, 1, length - i)
+            here, hits_here = load_reals(given_non_events, i, length - i), load_reals(given_events, i, length - i)
             lower, hits_lower = load_some(non_events_below, i, 1, length - i), load_some(events_below, i, 1, length - i)
             concordant, discordant = concordant + hits_here * lower, discordant + here * hits_lower
             tied += here * hits_here
+            hits = total - hits_lower
+            flagged = hits + (non_total - lower)
+            precision += where(flagged > 0, hits_here * (hits / flagged), 0)
+        for i in range(0, length, LANES):
+            lower, hits_lower = load_some(non_events_below, i, 1, length - i), load_some(events_below, i, 1, length - i)
             gap = lower * total - hits_lower * non_total
-            gap = larger(gap, 0 - gap)
-            is_widest = (gap >= widest) & (lanes() < length - i)
-            widest = where(is_widest, gap, widest)
-            widest_column = where(is_widest, converted(lanes(), np.int64) + (start + i), widest_column)
-            hits = converted(total - hits_lower, np.float64)
-            flagged = hits + converted(non_total - lower, np.float64)
-            precision += where(flagged > 0, converted(hits_here, np.float64) * (hits / flagged), 0)
+            gap = where(lanes() < length - i, larger(gap, 0 - gap), -1)
+            widest_column = where(gap >= widest, converted(lanes(), np.float64) + (start + i), widest_column)
+            widest = larger(gap, widest)
     gap = largest(widest)
-    column = largest(where(widest == gap, widest_column, 0))
-    return sum_of(concordant), sum_of(discordant), sum_of(tied), gap, sum_of(precision), total, non_total, column
+    column = int(largest(where(widest == gap, widest_column, 0)))
+    return sum_of(concordant), sum_of(discordant), sum_of(tied), gap, sum_of(precision), column
 
 
 @kernel

@@ -11,7 +11,7 @@ from torch_pccc._input.rules import Rules
 from torch_pccc._kernels.cpu import team
 from torch_pccc._kernels.cpu.compiler import LANES
 from torch_pccc._kernels.cpu.job import JOB, SUMS, SWITCHES, UNKNOWN, Job, Known
-from torch_pccc._kernels.cpu.memory import KINDS
+from torch_pccc._kernels.cpu.memory import KINDS, LABEL_KINDS
 from torch_pccc._kernels.cpu.openmp import PARALLEL
 from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, Walk, walk_of
@@ -52,7 +52,7 @@ class Plan:
         classes, is_single = forms[0].shape[1], forms[0].dtype.itemsize <= 4
         self._job, self._own = np.zeros(1, JOB), own
         for name, (_, _, dtype), steps in zip(("preds", "target", "weight"), forms, walk.steps, strict=False):
-            self._job[name] = KINDS[dtype], 0, dtype.itemsize, *steps
+            self._job[name] = (LABEL_KINDS if name == "target" else KINDS)[dtype], 0, dtype.itemsize, *steps
         settings = {
             "classes": classes,
             "logits": rules.from_logits,

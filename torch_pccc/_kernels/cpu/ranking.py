@@ -91,8 +91,10 @@ def _padded_bytes(size: int, dtype: np.dtype[Any]) -> int:
     return in_whole_vectors(size) * dtype.itemsize
 
 
-def pairs_between_events(scores: Array, marks: Array, places: Array) -> list[Array]:
+def pairs_between_events(scores: Array, marks: Array, places: Array) -> list[Array] | None:
     """Count each class's pairs, by finding every row's place among that class's events."""
+    if scores.shape[1] * len(places) >= pair_passes.EXACT_PAIRS:
+        return None
     bounds, numbers = pair_passes.events_by_class(scores, places)
     bounds.sort()
     sums = np.empty((len(Pairs._fields), len(scores)), np.float64 if marks.dtype.kind == "f" else np.int64)
@@ -129,10 +131,10 @@ def merged(a: Table, b: Table) -> Table | None:
 
 
 def count_pairs(mass: Array) -> Pairs | None:
-    """Sum over the pairs of one table, unless there are too many for int64."""
+    """Sum over the pairs of one table, unless there are too many to count exactly."""
     non_events, events = np.ascontiguousarray(mass[0]), np.ascontiguousarray(mass[1])
     non_total, total = pair_passes.totals(non_events, events)
-    if not non_total * total < (2**62 if mass.dtype.kind == "i" else math.inf):
+    if not non_total * total < (pair_passes.EXACT_PAIRS if mass.dtype.kind == "i" else math.inf):
         return None
     return Pairs(*pair_passes.count_pairs(non_events, events, non_total, total))
 

@@ -8,7 +8,7 @@ from numba import types
 from numpy.polynomial import Chebyshev, Polynomial
 
 from torch_pccc._kernels.cpu.compiler import by_type, inlined
-from torch_pccc._kernels.cpu.vectors import Vector, converted, reinterpreted, where
+from torch_pccc._kernels.cpu.vectors import Vector, converted, reinterpreted, smaller, spread, where
 
 _LN2 = math.log(2)
 _COARSE_LN2, _FINE_LN2 = 0.693145751953125, 1.4286068203094173e-06  # a small integer times the first is exact
@@ -51,17 +51,16 @@ def exp(x: Any) -> Any:
 @inlined
 def packed_sigmoid(x: Vector) -> Vector:
     """Return p = 1 / (1 + e**−x) where x <= 0, and elsewhere p − 1, which keeps its digits in float32 as p does not."""
-    is_positive = x > 0
-    power = exp(where(is_positive, 0 - x, x))
+    power = exp(smaller(x, 0 - x))
     smaller_side = power / (1 + power)
-    return where(is_positive, -1e-37 - smaller_side, smaller_side)  # a result of 0 would lose its sign
+    return where(x > 0, -1e-37 - smaller_side, smaller_side)  # a result of 0 would lose its sign
 
 
 @inlined
 def unpacked_sigmoid(packed: Vector) -> Vector:
     """Return the float64 p of a `packed_sigmoid`."""
     wide = converted(packed, np.float64)
-    return where(wide < 0, wide + 1, wide)
+    return wide + where(wide < 0, spread(1.0), 0)
 
 
 @inlined
