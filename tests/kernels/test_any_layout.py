@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from batches import check, defined, drawn, statistic_of
-from samples import both, close, draw
+from samples import both, close, draw, make, weights
 from torch_pccc import PCCC, functional
 from torch_pccc._inference.statistic_state import StatisticAccumulator, headline_of
 from torch_pccc._input.one_call import read_input
@@ -260,16 +260,49 @@ def test_many_binary_logits_score_exactly_0_if_they_or_their_labels_are_constant
     assert score(x, y) == 0
 
 
+@pytest.fixture(params=["NumPy", "PyTorch"])
+def step_library(request, monkeypatch):
+    """A step is worked out in NumPy on the CPU, and by the same code in PyTorch on an accelerator."""
+    if request.param == "PyTorch":
+        monkeypatch.setattr(one_step, "for_formulas", lambda tensor: tensor)
+
+
+def check_one_step(batch, rules, estimator):
+    statistic = AgreementStatistic(rules, checked_options(rules, "micro", estimator, None))
+    sums, found = statistic.fields.view(defined(statistic, batch)), statistic.headline_of_batch(batch)
+    for name, value in statistic.headline(sums).items():
+        expected = value * math.nan if sums.faults.any() else value
+        tolerance = 1e-6 if rules.from_logits and batch.preds.itemsize <= 4 else 1e-12
+        torch.testing.assert_close(found[name], expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+@pytest.mark.usefixtures("step_library")
 def test_the_value_of_one_step():
-    cases = [case for seed in range(1500) if one_step.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
-    assert len(cases) > 100
-    for batch, rules in cases:
-        statistic = statistic_of(rules)
-        sums, found = statistic.fields.view(defined(statistic, batch)), statistic.headline_of_batch(batch)
-        for name, value in statistic.headline(sums).items():
-            expected = value * math.nan if sums.faults.any() else value
-            tolerance = 1e-6 if rules.from_logits and batch.preds.itemsize <= 4 else 1e-12
-            torch.testing.assert_close(found[name], expected, rtol=0, atol=tolerance, equal_nan=True)
+    cases = [case for seed in range(900) if one_step.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
+    assert len(cases) > 500
+    for index, (batch, rules) in enumerate(cases):
+        check_one_step(batch, rules, "uv"[index % 2])
+
+
+@pytest.mark.usefixtures("step_library")
+@pytest.mark.parametrize("estimator", ["u", "v"])
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_one_step_in_which_few_rows_count_or_a_weight_is_wrong(task, estimator):
+    for counted, last_weight in itertools.product(range(4), [None, 0, 1e-30, 2, -1, math.nan, math.inf]):
+        p, y = draw(task, 6)
+        p[: 6 - counted], y[: 6 - counted] = math.nan, -100
+        w = None if last_weight is None else torch.tensor([-1, math.nan, 0, 1, 3, last_weight])
+        check_one_step(*read_input(checked_rules(task, ignore_index=-100), p, y, w), estimator)
+
+
+@pytest.mark.usefixtures("step_library")
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_one_weighted_step_of_a_constant_forecast_or_label_is_exactly_0(task):
+    for rows in range(8, 40):
+        (p, y), w, metric = draw(task, rows), weights(rows), make(task, ignore_index=-100)
+        same_p, same_y = p[-1:].expand_as(p).clone(), torch.ones_like(y)
+        same_p[0], y[0], same_y[0] = p[0], -100, -100
+        assert metric(same_p, y, w) == metric(p, same_y, w) == metric(same_p, y) == metric(p, same_y) == 0
 
 
 def test_a_step_is_nan_even_if_two_faults_of_one_row_would_cancel():

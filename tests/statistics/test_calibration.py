@@ -166,6 +166,11 @@ def test_bins_are_closed_on_the_left_with_one_in_the_last():
 def test_the_first_of_equally_likely_classes_is_the_prediction(classes):
     p = np.full((3, classes), 1 / classes)
     close(calibration(p, [0, 0, 1], "multiclass").ece, 2 / 3 - 1 / classes)
+    for first in range(classes - 1):
+        p = np.zeros((3, classes))
+        p[:, [first, -1]] = 0.5
+        close(calibration(p, [first] * 3, "multiclass").ece, 0.5)
+        close(calibration(p, [first, first, classes - 1], "multiclass").ece, 2 / 3 - 0.5)
 
 
 def test_the_log_loss_of_logits_never_overflows_and_that_of_a_zero_is_infinite():

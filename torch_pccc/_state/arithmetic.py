@@ -83,14 +83,18 @@ def any_of(values: Any) -> Any:
     return values.any() if isinstance(values, Tensor) else np.count_nonzero(values) > 0
 
 
+def nan_where(condition: Any, value: Any) -> Any:
+    """Return a value as it is, or as NaN if one condition holds."""
+    if isinstance(value, Tensor):
+        return value.masked_fill(condition, np.nan)
+    return value * np.nan if condition else value
+
+
 def nan_if(condition: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """Return named values as they are, or all as NaN."""
+    """Do as `nan_where` for named values."""
     if not isinstance(condition, Tensor) and not condition:
         return values
-    return {
-        name: value.masked_fill(condition, np.nan) if isinstance(value, Tensor) else value * np.nan
-        for name, value in values.items()
-    }
+    return {name: nan_where(condition, value) for name, value in values.items()}
 
 
 def mean_over(values: Any, included: Any) -> Any:
