@@ -91,12 +91,19 @@ def cost_model(device, rng):
 
 def forward_launches():
     """Yield (what, value, unit, most allowed)."""
-    for logits, confidence in ((True, None), (True, 0.95), (False, None)):
-        metric = PCCC("multiclass", 1000, from_logits=logits, confidence=confidence).to("meta")
-        batch = _meta((256, 1000), torch.float32)
+    batch, weights = _meta((256, 1000), torch.float32), torch.empty(256, device="meta")
+    cases = {
+        "logits": ({}, batch),
+        "logits, with `confidence`": ({"confidence": 0.95}, batch),
+        "probabilities": ({"from_logits": False}, batch),
+        "logits, with `ignore_index`": ({"ignore_index": -100}, batch),
+        "logits, with sample weights": ({}, (*batch, weights)),
+        "logits, for each class": ({"average": None}, batch),
+    }
+    for what, (options, inputs) in cases.items():
+        metric = PCCC("multiclass", 1000, **{"from_logits": True} | options).to("meta")
         for _ in range(5):
-            metric(*batch)
+            metric(*inputs)
         with Costs() as costs:
-            metric(*batch)
-        what = f"256×1,000 {'logits' if logits else 'probabilities'}{', with `confidence`' if confidence else ''}"
-        yield f"`forward` on {what}", costs.launches, "launches", 30
+            metric(*inputs)
+        yield f"`forward` on 256×1,000 {what}", costs.launches, "launches", 30
