@@ -157,6 +157,18 @@ def test_graphs_whose_earlier_batches_happened_to_divide_evenly(last_sizes):
     assert (record.count, record.brier) == (12 + sum(last_sizes[:2]), 0.25)
 
 
+def test_a_flattening_step_keeps_its_batches_beside_tensors_of_other_lengths():
+    def with_offsets(samples):
+        labels = (torch.tensor(samples) % 2)[:, None].repeat(1, 6)
+        return {"labels": labels, "offsets": 6 * torch.arange(len(samples) + 1), "words": torch.ones(sum(samples) + 1)}
+
+    metric, sizes = BrierScore("binary"), []
+    for batch in without_padding(loaders_of(11, 2, batch_size=3, collate_fn=with_offsets)[1]):
+        metric.update(batch["labels"].flatten() / 2, batch["labels"].flatten())
+        sizes.append(len(batch["labels"]))
+    assert (sizes, metric.summary().count, metric.summary().brier) == ([3, 3], 30, 0.25)
+
+
 def test_nothing_is_refused_where_there_are_no_repeats():
     assert counted(loaders_of(8, 2), lambda rows: rows[rows != 2]) == [0, 1, 3, 4, 5, 6, 7]
     assert counted(loaders_of(8, 2, sampler=Reversed)) == list(range(8))

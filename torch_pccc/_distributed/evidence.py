@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_pccc._distributed.derived_labels import DerivedLabels
-from torch_pccc._distributed.labels_in_batch import GivenLabels, tensors_in
+from torch_pccc._distributed.labels_in_batch import GivenLabels, Path, tensors_in
 from torch_pccc._distributed.last_batch import Collation, LastBatch
 from torch_pccc._distributed.samplers import Layout
 
@@ -40,6 +40,7 @@ class Habit:
     misplaces: bool = False  # its last rows are not the batch's last samples
     splits: bool = False  # it has several updates for one batch
     flattens: bool = False
+    last_rows: int = 0  # of the last update that was observed
     derives_labels: bool = False  # they are no tensor of the batch, so any likeness to one is chance
     is_gathered: bool = False  # it is given the batches of all ranks
     lags: bool = False  # it is given an earlier batch
@@ -93,6 +94,7 @@ class Evidence:
         self.shortened = False
         self.collation = Collation()
         self.sizes: Counter[Any] = Counter()  # how many rows the batches so far would make, in each way of joining them
+        self._last_lengths: dict[Path, int] = {}  # of the tensors of the latest batch
 
     def fetch(self, loader: Iterable[Any], needs_a_metric: bool) -> Iterator[Any]:
         """Start a pass, and return its batches. With `needs_a_metric`, none is changed unless a metric was updated."""
@@ -124,7 +126,9 @@ class Evidence:
         if repeats == self.layout.last_size or not last.can_be_fetched:  # an empty batch would break most steps
             return batch
         if not self.forced and (self.gathers or not self._wants_it_short(needs_a_metric)):
-            self.collation = last.collation(repeats)
+            flat_rows = {habit.last_rows for habit in self.habits.values() if habit.flattens}
+            row_paths = {path for path, length in self._last_lengths.items() if length in flat_rows}
+            self.collation = last.collation(repeats, row_paths)
         if self.forced or (not self.gathers and self._wants_it_short(needs_a_metric)):
             self.shortened = True
             return last.without(repeats, batch)
@@ -137,7 +141,7 @@ class Evidence:
     def _measure(self, batch: Any) -> None:
         sizes = self.sizes
         for path, tensor in tensors_in(batch):
-            rows = tensor.shape[0]
+            rows = self._last_lengths[path] = tensor.shape[0]
             sizes[path, "rows"] += rows
             if not tensor.is_floating_point():
                 sizes[path, "entries"] += tensor.numel()

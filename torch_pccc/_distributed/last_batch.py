@@ -10,7 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
-from torch_pccc._distributed.labels_in_batch import tensors_in
+from torch_pccc._distributed.labels_in_batch import Path, tensors_in
 
 
 class Collation(NamedTuple):
@@ -73,11 +73,15 @@ class LastBatch:
             batch = apply_to_collection(batch, _Movable, lambda part, device=device: part.to(device))
         return batch
 
-    def collation(self, repeats: int) -> Collation:
-        """Collate the last batch with and without its repeats, and compare the two."""
+    def collation(self, repeats: int, row_paths: set[Path]) -> Collation:
+        """Collate the last batch with and without its repeats, and compare the two.
+
+        `row_paths` lead to the tensors that have had an entry for each row of an update.
+        """
         if not self.can_be_fetched or self._source == "sampler" or self._loader.collate_fn is default_collate:
             return Collation()
-        loader = self._loader_of(self._indices, collate_fn=_Probe(self._loader.collate_fn, repeats), pin_memory=False)
+        probe = _Probe(self._loader.collate_fn, repeats, row_paths)
+        loader = self._loader_of(self._indices, collate_fn=probe, pin_memory=False)
         with torch.random.fork_rng(devices=[]):  # a run must not change by being looked at
             return Collation(*next(DataLoader.__iter__(loader)))
 
@@ -103,6 +107,7 @@ class _Probe(NamedTuple):
 
     collate: Callable[[Any], Any]
     repeats: int
+    row_paths: set[Path]
 
     def __call__(self, samples: Any) -> Collation:
         try:
@@ -120,7 +125,7 @@ class _Probe(NamedTuple):
             describes_the_batch = whole.shape == start.shape and len(full) == len(short) and len(whole) % size
             if not (is_random or describes_the_batch or (whole.shape == start.shape and _same(whole, start))):
                 moves |= not _starts(start, whole) or (len(whole) == size and not in_proportion)
-                uneven |= len(whole) >= size and not in_proportion
+                uneven |= (len(whole) % size == 0 or path in self.row_paths) and not in_proportion
         return Collation(moves, uneven)
 
 

@@ -65,6 +65,7 @@ def _observe(loop: Loop, batch: Batch, metric: MetricInfo, habit: Habit, is_seco
     layout, samples = loop.evidence.layout, loop.samples
     habit.splits |= is_second_update
     habit.flattens |= batch.rows > samples
+    habit.last_rows = batch.rows
     if threading.get_ident() != loop.thread:
         loop.evidence.comes_late = True
     elif batch.rows % samples or not batch.rows:
