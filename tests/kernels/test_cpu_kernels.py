@@ -149,11 +149,12 @@ def test_torchs_thread_count_is_respected(two_threads):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("task", "classes"), [("binary", 1), ("multiclass", 3), ("multilabel", 3), ("multilabel", 70)])
 def test_no_integer_passes_for_a_label(task, classes, weighted):
-    """Some of these have the bits of 0.0, 1.0 or NaN, on their own or once a kernel has shifted them."""
+    """Some of these have the bits of 0.0, 1.0, infinity or NaN, on their own or once a kernel has shifted them."""
     p, y = draw(task, 100, classes)
     w = torch.full((100,), 1e-30).index_fill(0, torch.arange(50), 1) if weighted else None
     magic = 0x4338000000000000
-    for wrong in (-1, 3, 2**32, 2**51, 2**52 + 1, -(2**52), -magic, 0x3FF << 52, (0x7FF8 << 48) - magic, -(2**63)):
+    shifted = [(bits << 48) - magic for bits in (0, 0x7FF0, 0x7FF8, -0x10)]
+    for wrong in (-1, 3, 2**32, 2**51, 2**52 + 1, -(2**52), 0x3FF << 52, -(2**63), *shifted):
         y.view(-1)[-9] = wrong
         with pytest.raises(ValueError, match="`target`"):
             pccc(p, y, task, sample_weight=w)

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -322,7 +322,7 @@ class StreamingMetric[Record](BareMetric):
         """The device of the state, which follows the input."""
         return self._pipeline.stream.device
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any, **__: Any) -> "StreamingMetric[Record]":
+    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any, **__: Any) -> Self:
         """Follow the device alone. Every `*-true` precision casts the module, and must not cast the sums."""
         device = fn(torch.empty(0, device=_CPU if self.device.type == "meta" else self.device)).device
         with self._pipeline.lock:

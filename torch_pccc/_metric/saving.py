@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torchmetrics.metric import jit_distributed_available
@@ -136,7 +136,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
         for name, members in description["members"].items():
             vars(self)[name].update(members)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SavableMetric[Record]":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.process_group)] = self.process_group  # a handle, which cannot be copied
         twin = memo[id(self)] = object.__new__(type(self))
         twin._rebuild(copy.deepcopy(self._description(), memo))

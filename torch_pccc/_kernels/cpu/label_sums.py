@@ -47,7 +47,7 @@ from torch_pccc._kernels.cpu.vectors import (
 
 
 class _Sums(NamedTuple):
-    """Running sums and extremes, by lane. A NaN shows in `rr`."""
+    """Running sums and extremes, by lane. NaN and infinity show in `rr`."""
 
     counted: Vector
     w: Vector
@@ -141,7 +141,7 @@ def _first_halves(s: _Sums) -> _Sums:
 
 @inlined
 def _are_fine(job: Job, inputs: Inputs, s: _Sums) -> bool:
-    fine = (s.least >= job.lowest) & (s.most <= job.highest) & (s.rr == s.rr)
+    fine = (s.least >= job.lowest) & (s.most <= job.highest) & (s.rr < np.inf)
     if is_integer(inputs.target.kind):
         fine &= s.yy == s.y
     return all_of(fine)

@@ -24,7 +24,7 @@ from torch_pccc._kernels.cpu.vectors import (
 type Array = NDArray[Any]
 Pointer = Any  # to numbers of one dtype; it takes an index, and checks no bounds
 
-# `INT64_LABELS` are read exactly up to 2⁵¹. A larger one comes out large or NaN, and is then out of bounds anyway.
+# `INT64_LABELS` are read exactly up to 2⁵¹. A larger one comes out large, infinite or NaN, and so is refused.
 FLOAT32, FLOAT64, BFLOAT16, FLOAT16, INT64, INT32, UINT8, INT64_LABELS = range(8)
 KINDS = {
     torch.float32: FLOAT32,
