@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 
+import oracle
 from batches import check, defined, drawn, statistic_of
 from samples import both, close, draw, make, weights
 from torch_pccc import PCCC, functional
@@ -176,6 +177,7 @@ def test_a_confident_model_keeps_six_digits_in_float32(way, classes, wrong):
     for lead, noise in [(2, 0), (7, 0.5), (16.7, 0), (16.7, 0.5)]:
         x = noise * torch.randn(1, classes, *shape[1:], generator=generator)
         x[:, 0] += lead
+        x[0, 0, :, 0] += 1  # a constant forecast would be given float64
         batch, rules = read_input(checked_rules("multiclass", classes, True, class_dim=1), x, y)
         statistic = statistic_of(rules)
         found = statistic.headline(statistic.fields.view(NARROW_WAYS[way][0](batch, rules)))
@@ -206,6 +208,7 @@ def test_equal_rows_of_logits_keep_six_digits(work, classes, label_type, monkeyp
     y = (torch.arange(max(4, 2**16 // classes + 1)) % 7).to(label_type)
     for lead in torch.linspace(0, 12, 20):
         x = torch.zeros(len(y), classes).index_fill_(1, torch.tensor(0), lead)
+        x[0, 0] += 1  # a constant forecast would be given float64
         exact = (x.double().softmax(1) - (y[:, None] == torch.arange(classes)).double()).square().sum(1).mean().item()
         close(functional.brier_score(x, y, "multiclass", from_logits=True), exact, 1e-6 * max(1, exact))
 
@@ -260,6 +263,17 @@ def test_many_binary_logits_score_exactly_0_if_they_or_their_labels_are_constant
     assert score(x, y) == 0
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("average", ["micro", None])
+@pytest.mark.parametrize("as_image", [False, True])
+def test_constant_multiclass_logits_score_exactly_0(as_image, average):
+    for classes, rows in itertools.product((3, 15, 16, 100), (7, 5001)):
+        x = draw("multiclass", 1, classes, logits=True, dtype=torch.float32)[0].repeat(rows, 1)
+        y = torch.arange(rows) ** 2 % classes
+        x, y = (x.T[None].contiguous(), y[None]) if as_image else (x, y)
+        assert not functional.pccc(x, y, "multiclass", from_logits=True, average=average, class_dim=1).any()
+
+
 @pytest.fixture(params=["NumPy", "PyTorch"])
 def step_library(request, monkeypatch):
     """A step is worked out in NumPy on the CPU, and by the same code in PyTorch on an accelerator."""
@@ -303,6 +317,14 @@ def test_one_weighted_step_of_a_constant_forecast_or_label_is_exactly_0(task):
         same_p, same_y = p[-1:].expand_as(p).clone(), torch.ones_like(y)
         same_p[0], y[0], same_y[0] = p[0], -100, -100
         assert metric(same_p, y, w) == metric(p, same_y, w) == metric(same_p, y) == metric(p, same_y) == 0
+
+
+@pytest.mark.usefixtures("step_library")
+def test_a_light_outlier_in_the_first_row_costs_a_step_no_digits():
+    p, y, w = (
+        torch.tensor(row, dtype=torch.float64) for row in ([0.9, 1e-9, 2e-9, 1e-9], [1, 0, 0, 0], [1e-14, 1, 1, 1])
+    )
+    close(PCCC("binary")(p, y.long(), w), oracle.agreement(p, y, "binary", sample_weight=w)[0])
 
 
 def test_a_step_is_nan_even_if_two_faults_of_one_row_would_cancel():

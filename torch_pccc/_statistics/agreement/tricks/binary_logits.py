@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_pccc._state.scratch import SCRATCH_BYTES, carved, remembered
 from torch_pccc._statistics.agreement.tricks import binary_rows
-from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
+from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32, may_be_constant
 from torch_pccc._statistics.agreement.tricks.sound_block import NARROW_RUN_ELEMENTS, RUN_ELEMENTS, RunningSums
 
 BLOCK = SCRATCH_BYTES // 8
@@ -36,8 +36,7 @@ def fits(preds: Tensor, from_logits: bool) -> bool:
 
 def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -> bool:
     """Add some rows, and return whether they were sound. If not, the sums are spoiled."""
-    may_be_constant = x[0].item() == x[-1].item()  # such a forecast needs float64 to score exactly 0
-    if not may_be_constant and _add_in_float32(sums, x.view(-1), labels):
+    if not may_be_constant(x) and _add_in_float32(sums, x.view(-1), labels):
         return True
     pieces = zip(x.split(binary_rows.BLOCK), labels.split(binary_rows.BLOCK), strict=True)
     return all(binary_rows.add_block(sums, *piece, from_logits) for piece in pieces)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_pccc._state.scratch import carved, remembered
 from torch_pccc._state.threads import threads_for
+from torch_pccc._statistics.agreement.tricks.in_place import may_be_constant
 from torch_pccc._statistics.agreement.tricks.sound_block import (
     RUN_ELEMENTS,
     THREAD_WORK,
@@ -69,8 +70,8 @@ def _fill_with_probabilities(room: _Room, x: Tensor, from_logits: bool) -> bool:
     if not from_logits:
         r.copy_(runs)
         return are_probability_vectors(x, torch.sum(r, 1, keepdim=True, out=room.line).numpy())
-    if x.itemsize == 8:
-        r.copy_(runs.softmax(1))
+    if x.itemsize == 8 or may_be_constant(x):
+        r.copy_(runs.softmax(1, torch.float64))
     else:
         r.copy_(torch.softmax(room.narrow.copy_(runs), 1, out=room.narrow))
         # A confident model's 1 − p would otherwise be mostly the rounding of float32.

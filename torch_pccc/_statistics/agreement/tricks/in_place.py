@@ -37,6 +37,8 @@ def block_limit(batch: Batch, rules: Rules) -> int:
 
 def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[str, Tensor]:
     """Return the sums as matrices, with a row for each row of the block or else a single one."""
+    if may_sum_in_float32(block, rules) and block.preds.is_cpu and block.size and may_be_constant(block.preds):
+        block = block._replace(preds=block.preds.double())
     sums_are_small = not (by_row and block.preds.ndim == 2)
     narrow = _stays_in_float32(block, rules) and block.size >= LEAST_IN_FLOAT32 and sums_are_small
     dtype = torch.float32 if narrow else torch.float64
@@ -64,6 +66,12 @@ def block_sums(block: Batch, rules: Rules, pooled: bool, by_row: bool) -> dict[s
 def may_sum_in_float32(batch: Batch, rules: Rules) -> bool:
     """Whether these are unweighted logits of at most 32 bits. Probabilities and weights need float64."""
     return rules.from_logits and batch.preds.is_floating_point() and batch.preds.itemsize <= 4 and batch.weight is None
+
+
+def may_be_constant(logits: Tensor) -> bool:
+    """Whether the first and last positions begin alike. A constant forecast needs float64 to score exactly 0."""
+    first, last = (0,) * logits.ndim, (-1, 0, *[-1] * (logits.ndim - 2))
+    return logits[first].item() == logits[last].item()
 
 
 def _stays_in_float32(batch: Batch, rules: Rules) -> bool:

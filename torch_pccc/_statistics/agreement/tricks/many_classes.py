@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_pccc._state.scratch import SCRATCH_BYTES, carved, remembered
 from torch_pccc._state.threads import threads_for
-from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32
+from torch_pccc._statistics.agreement.tricks.in_place import LEAST_IN_FLOAT32, may_be_constant
 from torch_pccc._statistics.agreement.tricks.sound_block import (
     NARROW_RUN_ELEMENTS,
     RUN_ELEMENTS,
@@ -77,7 +77,7 @@ def add_block(sums: RunningSums, x: Tensor, labels: Tensor, from_logits: bool) -
     if indices.view(np.uint64).max() >= x.shape[1]:  # as an unsigned number, a negative label is a huge one
         return False
     if from_logits:
-        _add_logits(sums, x, indices)
+        _add_logits(sums, x.double() if may_be_constant(x) else x, indices)
     elif are_probability_vectors(x, x.sum(1).numpy()):
         _add_probabilities(sums, x, indices)
     else:

@@ -45,7 +45,8 @@ def scores(batch: Batch, rules: Rules, options: Options) -> dict[str, Tensor]:
         w = _in_float64(counts)
     if w is not None:  # a row that does not count may hold anything, so it is made a copy of one that does
         heaviest = w.argmax(0)
-        p, labels = where(counts, p, p[heaviest]), where(counts, labels, labels[heaviest])
+        heaviest_p = p[heaviest]
+        p, labels = where(counts, p, heaviest_p), where(counts, labels, labels[heaviest])
 
     multiclass = rules.task == "multiclass"
     y = _one_hot(labels, p) if multiclass else _in_float64(labels)
@@ -58,7 +59,11 @@ def scores(batch: Batch, rules: Rules, options: Options) -> dict[str, Tensor]:
     if multiclass and not rules.from_logits:
         is_wrong |= _largest_size(r.sum(1)) > SUM_SLACK
 
-    brier, removed = _errors(p, y, r, options) if w is None else _weighted_errors(p, y, r, w / w.sum(), options)
+    # Shifting by one row makes the covariance of a constant forecast exactly 0. A light row could be far from the rest.
+    if w is None:
+        brier, removed = _errors(p - p[:1], y, r, options)
+    else:
+        brier, removed = _weighted_errors(p - heaviest_p, y - y[heaviest], r, w / w.sum(), options)
     brier = nan_where(is_wrong, brier)
     return {"pccc": to_tensor(at_least(removed / denominator(brier, removed), -1)), "brier": to_tensor(brier)}
 
@@ -72,17 +77,15 @@ def _rows(batch: Batch, rules: Rules) -> tuple[Any, Any, Any]:
 
 
 def _errors(p: Any, y: Any, r: Any, options: Options) -> tuple[Any, Any]:
-    """Return the Brier score, and by how much the chance error exceeds it."""
+    """Return the Brier score, and by how much the chance error exceeds it. `p` may be shifted."""
     rows = len(p)
-    # Shifting the predictions by one of them makes the covariance of a constant forecast exactly 0.
-    products = _inner(p - p[:1], y - y.mean(0))
+    products = _inner(p, y - y.mean(0))
     return _inner(r, r) / rows, products * (2 / (rows - 1 if options.estimator == "u" else rows))
 
 
 def _weighted_errors(p: Any, y: Any, r: Any, shares: Any, options: Options) -> tuple[Any, Any]:
-    """Do as `_errors`. The shares sum to 1 only nearly, so constant labels must be shifted too."""
-    y = y - y[:1]
-    covariance = _inner((p - p[:1]) * shares, y - shares.T @ y)
+    """Do as `_errors`. The shares sum to 1 only nearly, so the labels must come shifted too."""
+    covariance = _inner(p * shares, y - shares.T @ y)
     distinct_pairs = 1 - _inner(shares, shares)
     removed = 2 * covariance / distinct_pairs if options.estimator == "u" else 2 * covariance
     return _inner(r * shares, r), nan_where(distinct_pairs <= 0, removed)
