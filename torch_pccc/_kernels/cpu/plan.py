@@ -80,8 +80,8 @@ class Plan:
         self._job["worker"], self._address = team.worker(tiling.which, is_single, known).address, self._job.ctypes.data
         copied = 0 if tiling.kept_room else fields.size
         scratch = 8 * (2 * copied + tiling.line_room + tiling.tile_entries)
-        # Each thread's sums are added up at the end, which needs several times as much work to pay off.
-        worthwhile = min(work // max(THREAD_WORK, 2 * copied), SCRATCH // scratch)
+        # Each thread clears its lines and sums, and those are added up at the end. That needs more work to pay off.
+        worthwhile = min(work // max(THREAD_WORK, 2 * copied + tiling.line_room), SCRATCH // scratch)
         self._most_threads = max(1, worthwhile) if tiling.may_use_threads else 1
         # With no addresses this only compiles, which must happen while the dispatcher can catch a failure.
         team.run(self._address, 0, 0, 0, 0, 1, PARALLEL)
