@@ -173,6 +173,15 @@ def test_the_first_of_equally_likely_classes_is_the_prediction(classes):
         close(calibration(p, [first, first, classes - 1], "multiclass").ece, 2 / 3 - 0.5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_narrow_probabilities_are_judged_as_their_float64_values_are(dtype):
+    p, y = draw("binary", 50_000, dtype=dtype)
+    p[:3] = torch.tensor([-0.0, 0, 1])
+    narrow, weighted = calibration(p, y, "binary"), calibration(p.double(), y, "binary", sample_weight=y * 0 + 2)
+    for name in ("miscalibration", "discrimination", "slope", "intercept", "observed_over_expected"):
+        close(getattr(narrow, name), getattr(weighted, name), 1e-9)
+
+
 def test_the_log_loss_of_logits_never_overflows_and_that_of_a_zero_is_infinite():
     close(calibration([1e4, -1e4, np.inf], [0, 0, 1], "binary", from_logits=True).log_loss, 1e4 / 3)
     close(calibration([[1e4, 0, -np.inf], [1e4, 0, 0]], [1, 0], "multiclass", from_logits=True).log_loss, 1e4 / 2)

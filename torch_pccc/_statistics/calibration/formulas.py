@@ -85,7 +85,7 @@ def judged(table: Outcomes) -> Judged:
     uncertainty = max(table.yy / w - (events / w) ** 2, 0)
     # Pooling a histogram's forecasts can lose a little more than recalibration gains.
     recalibrated = min(max(table.yy - explained, 0) / w, brier, uncertainty)
-    fits = {name: logistic.fit(table.logit, table.w, table.wy, name == "slope") for name in ("slope", "intercept")}
+    fits = logistic.fits(table.logit, table.w, table.wy)
     values = {
         "brier": brier,
         "miscalibration": brier - recalibrated,

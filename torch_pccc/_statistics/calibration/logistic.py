@@ -1,9 +1,10 @@
 """The calibration slope and intercept: logistic regressions of the outcome on the logit of the forecast."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 type Vector = NDArray[np.float64]
@@ -12,7 +13,9 @@ type Vector = NDArray[np.float64]
 EDGE = 1e-7
 # Newton's method squares the error at each step, so one this small leaves about 1e-9.
 _LAST_STEP = 3e-5
-_COARSE_COLUMNS = 2**13
+_COARSE_COLUMNS = 2**12
+# Columns that are worked on at a time: few enough for the cache, and enough for PyTorch's threads.
+_PIECE = 2**17
 
 
 class Fit(NamedTuple):
@@ -24,38 +27,46 @@ class Fit(NamedTuple):
 
     def fitted(self, logits: Vector) -> Vector:
         """Return the probabilities that this fit gives."""
-        return _sigmoid(self.intercept, self.slope, logits)
+        return _sigmoid(self.intercept, self.slope, logits)  # type: ignore[no-any-return]
 
 
 def logit(p: Vector) -> Vector:
     """Return the logits of some forecasts."""
-    p = p.clip(EDGE, 1 - EDGE)
-    odds: Vector = p / (1 - p)
-    return np.log(odds, out=odds)
+    odds: Vector = p.clip(EDGE, 1 - EDGE)
+    # Without AVX-512, NumPy takes float64 logarithms and exponentials one at a time, where PyTorch uses vectors.
+    for piece in torch.from_numpy(odds).split(_PIECE):
+        piece.div_(1 - piece).log_()
+    return odds
 
 
-def fit(logits: Vector, w: Vector, wy: Vector, free_slope: bool) -> Fit:
-    """Fit ascending logits, with the weight and the weight of events at each. The slope is 1 unless it is free."""
+def fits(logits: Vector, w: Vector, wy: Vector) -> dict[str, Fit]:
+    """Fit ascending logits, with the weight and the weight of events at each. For the intercept, the slope is 1."""
     undefined = np.full(2, math.nan)
     events, non_events = wy > 0, wy < w * (1 - 1e-13)
     if not (events.any() and non_events.any()):
-        return Fit(math.inf if events.any() else -math.inf, math.nan, undefined)
-    if free_slope:
-        (lowest, highest), (other_lowest, other_highest) = _ends(logits, events), _ends(logits, non_events)
-        if logits[-1] - logits[0] < 1e-9:
-            return Fit(math.nan, math.nan, undefined)
-        if lowest >= other_highest or highest <= other_lowest:  # a threshold separates the classes
-            return Fit(math.nan, math.inf if lowest >= other_highest else -math.inf, undefined)
-    rate = wy.sum() / w.sum()
-    start = math.log(rate / (1 - rate)), 0.0
-    if not free_slope:
-        start = start[0] - (w * logits).sum() / w.sum(), 1.0
-    if len(logits) > 4 * _COARSE_COLUMNS:  # a coarse table gets close, at a fraction of the cost
+        return dict.fromkeys(("slope", "intercept"), Fit(math.inf if events.any() else -math.inf, math.nan, undefined))
+    starts = _starts(logits, w, wy)
+    (lowest, highest), (other_lowest, other_highest) = _ends(logits, events), _ends(logits, non_events)
+    if logits[-1] - logits[0] < 1e-9:
+        slope = Fit(math.nan, math.nan, undefined)
+    elif lowest >= other_highest or highest <= other_lowest:  # a threshold separates the classes
+        slope = Fit(math.nan, math.inf if lowest >= other_highest else -math.inf, undefined)
+    else:
+        slope = _newton(logits, w, wy, starts["slope"], free_slope=True)
+    return {"slope": slope, "intercept": _newton(logits, w, wy, starts["intercept"], free_slope=False)}
+
+
+def _starts(logits: Vector, w: Vector, wy: Vector) -> dict[str, Vector]:
+    """Return first guesses at the coefficients. For a long table, a coarse one gets close at a fraction of the cost."""
+    weighted_logits, rough = w * logits, {}
+    if len(logits) > 8 * _COARSE_COLUMNS:
         firsts = np.unique(logits.searchsorted(np.linspace(logits[0], logits[-1], _COARSE_COLUMNS)))
-        coarse_w, coarse_wy, coarse_logits = (np.add.reduceat(values, firsts) for values in (w, wy, w * logits))
-        rough = fit(coarse_logits / coarse_w, coarse_w, coarse_wy, free_slope)
-        start = rough[:2] if math.isfinite(rough.intercept + rough.slope) else start
-    return _newton(logits, w, wy, np.array(start), free_slope)
+        w, wy, weighted_logits = (np.add.reduceat(values, firsts) for values in (w, wy, weighted_logits))
+        rough = {name: np.array(fit[:2]) for name, fit in fits(weighted_logits / w, w, wy).items()}
+    rate = wy.sum() / w.sum()
+    level = math.log(rate / (1 - rate))
+    plain = {"slope": np.array([level, 0]), "intercept": np.array([level - weighted_logits.sum() / w.sum(), 1])}
+    return plain | {name: start for name, start in rough.items() if np.isfinite(start).all()}
 
 
 def _newton(logits: Vector, w: Vector, wy: Vector, coefficients: Vector, free_slope: bool) -> Fit:
@@ -70,7 +81,7 @@ def _newton(logits: Vector, w: Vector, wy: Vector, coefficients: Vector, free_sl
         inverse = np.linalg.pinv(information, hermitian=True)
         step = inverse @ score
         coefficients = coefficients + step
-        if abs(step).max() < _LAST_STEP * 1e-3 or (len(logits) > _COARSE_COLUMNS and abs(step).max() < _LAST_STEP):
+        if abs(step).max() < _LAST_STEP * 1e-3 or (len(logits) > 2 * _COARSE_COLUMNS and abs(step).max() < _LAST_STEP):
             return Fit(coefficients[0], coefficients[1], inverse[int(free_slope)])
     return Fit(math.nan, math.nan, np.full(2, math.nan))
 
@@ -79,23 +90,31 @@ def _score_and_information(
     logits: Vector, w: Vector, wy: Vector, coefficients: Vector, free_slope: bool
 ) -> tuple[Vector, Vector]:
     score, information = np.zeros(2), np.zeros((2, 2))
-    for start in range(0, len(logits), 2**15):  # in pieces that stay in the cache
-        x, weights, events = (values[start : start + 2**15] for values in (logits, w, wy))
-        fitted = _sigmoid(coefficients[0], coefficients[1], x)
-        expected = weights * fitted
-        residuals, variances = events - expected, expected * (1 - fitted)
-        score[0] += residuals.sum()
-        information[0, 0] += variances.sum()
+    for start in range(0, len(logits), _PIECE):
+        x, weights, events = (values[start : start + _PIECE] for values in (logits, w, wy))
+        if len(x) > 2 * _COARSE_COLUMNS:  # on fewer, NumPy's cheap calls count for more than PyTorch's vectors
+            x, weights, events = map(torch.from_numpy, (x, weights, events))  # type: ignore[assignment]
+        fitted = _sigmoid(float(coefficients[0]), float(coefficients[1]), x)
+        variances = weights * fitted
+        residuals = events - variances
+        fitted *= variances
+        variances -= fitted
+        score[0] += float(residuals.sum())
+        information[0, 0] += float(variances.sum())
         if free_slope:
-            score[1] += (residuals * x).sum()
-            information[[0, 1], [1, 0]] += (by_logit := variances * x).sum()
-            information[1, 1] += (by_logit * x).sum()
+            residuals *= x
+            score[1] += float(residuals.sum())
+            variances *= x
+            information[[0, 1], [1, 0]] += float(variances.sum())
+            variances *= x
+            information[1, 1] += float(variances.sum())
     return score, information
 
 
-def _sigmoid(intercept: float, slope: float, logits: Vector) -> Vector:
-    odds_against: Vector = np.exp(-intercept - slope * logits)
-    return 1 / (1 + odds_against)
+def _sigmoid(intercept: float, slope: float, logits: Any) -> Any:
+    if isinstance(logits, torch.Tensor):
+        return logits.mul(slope).add_(intercept).sigmoid_()
+    return 1 / (1 + np.exp(-intercept - slope * logits))
 
 
 def _ends(logits: Vector, chosen: NDArray[np.bool_]) -> tuple[float, float]:

@@ -21,6 +21,8 @@ from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumu
 from torch_pccc._statistics.calibration.logistic import Vector, logit
 from torch_pccc._statistics.calibration.options import CalibrationOptions
 from torch_pccc._statistics.calibration.record import Calibration
+from torch_pccc._statistics.ranking.rows import Rows
+from torch_pccc._statistics.ranking.table import tabulate
 
 
 class _Rows(NamedTuple):
@@ -31,6 +33,7 @@ class _Rows(NamedTuple):
     w: Vector | None
     unit: NDArray[np.int64] | None  # (n,), if units matter
     unit_losses: Vector  # each unit's Σw·loss and Σw, as two rows
+    fit_float32: bool  # whether it holds each forecast exactly, which halves the time of a sort
 
 
 @np.errstate(all="ignore")
@@ -75,8 +78,9 @@ def _every_forecast(batch: Batch, accumulator: CalibrationAccumulator) -> _Rows:
             w = torch.ones_like(loss) if forecasts.w is None else forecasts.w.expand_as(loss)
             unit_losses.scatter_add_(1, block.cluster.expand(2, -1), torch.stack([loss, w]).flatten(2).sum(2))
         start = end
-    weights = columns[2] if weighted else None
-    return _Rows(columns[0], columns[1], weights, None if batch.cluster is None else unit, unit_losses.cpu().numpy())
+    weights, units_of_rows = columns[2] if weighted else None, None if batch.cluster is None else unit
+    fit_float32 = batch.preds.itemsize <= 4 and not options.rules.from_logits
+    return _Rows(columns[0], columns[1], weights, units_of_rows, unit_losses.cpu().numpy(), fit_float32)
 
 
 def _table(rows: _Rows, problem: int, sums: Sums, diverged: bool) -> Outcomes:
@@ -85,23 +89,34 @@ def _table(rows: _Rows, problem: int, sums: Sums, diverged: bool) -> Outcomes:
     if w is not None or diverged:
         kept = np.zeros(len(p), bool) if w is None or diverged else w > 0
         p, y, w = p[kept], y[kept], None if w is None or (w[kept] == 1).all() else w[kept]
-    if w is None and ((y == 0) | (y == 1)).all():
-        # NumPy sorts values far faster than indices. A probability has no sign, which leaves a bit for the label.
-        keys = p.view(np.uint64) << np.uint64(1)
-        keys |= y == 1
-        keys.sort()
-        p, wy, w = (keys >> np.uint64(1)).view(np.float64), (keys & np.uint64(1)).astype(np.float64), np.ones(len(p))
+    is_event = y == 1
+    if w is None and len(p) and (is_event | (y == 0)).all():
+        p, w, wy = _counted(p.astype(np.float32) if rows.fit_float32 else p, is_event)
     else:
-        order = p.argsort()
-        w = np.ones(len(p)) if w is None else w.take(order)
-        p, wy = p.take(order), w * y.take(order)
+        p, w, wy = _weighed(p, y, w)
+    return Outcomes(p, logit(p), w, wy, *summary.totals(sums, problem))
+
+
+def _counted(p: NDArray[Any], is_event: NDArray[np.bool_]) -> tuple[Vector, Vector, Vector]:
+    """Return the distinct forecasts with their rows and events, from the table that ranking makes of hard labels."""
+    table = tabulate(Rows(torch.from_numpy(p), torch.from_numpy(2 * is_event.view(np.int8) - 1)))
+    w, wy = table.counts.numpy().astype(np.float64)
+    w += wy
+    return table.scores.numpy().astype(np.float64, copy=False), w, wy
+
+
+def _weighed(p: Vector, y: Vector, w: Vector | None) -> tuple[Vector, Vector, Vector]:
+    """Return the distinct forecasts with their Σw and Σw·y."""
+    order = p.argsort()
+    w = np.ones(len(p)) if w is None else w.take(order)
+    p, wy = p.take(order), w * y.take(order)
     is_new = p[1:] != p[:-1]
     if not is_new.all():
         is_first = np.append(True, is_new)
         column = is_first.cumsum() - 1
         p = p.compress(is_first)
         w, wy = (np.asarray(np.bincount(column, values), np.float64) for values in (w, wy))
-    return Outcomes(p, logit(p), w, wy, *summary.totals(sums, problem))
+    return p, w, wy
 
 
 def _moves(
