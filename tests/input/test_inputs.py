@@ -238,6 +238,19 @@ def test_weights_that_cannot_be_squared_are_refused(scale):
             function(sample_weight=[scale] * 6)
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("rows", [8, 20_000])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_step_is_nan_for_weights_that_cannot_be_squared(task, rows):
+    p, y = draw(task, rows)
+    ones = torch.ones(rows, dtype=torch.float64)
+    for kind in (PCCC, BrierScore):
+        metric = make(task, cls=kind)
+        for scale in (1e-320, 1e-200, 1e200, 5e307, 1e308):
+            assert metric(p, y, ones * scale).isnan()
+        close([metric(p, y, ones * scale) for scale in (1e-100, 1e100)], [metric(p, y)] * 2)
+
+
 @pytest.mark.parametrize("logits", [False, True])
 @pytest.mark.parametrize("average", ["micro", "macro", None])
 @pytest.mark.parametrize("task", TASKS)

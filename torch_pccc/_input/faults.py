@@ -100,9 +100,14 @@ def report(counts: Any, rules: Rules, hard_labels: bool = False, preds_name: str
     return True
 
 
+def is_squarable(squared_weight: Any) -> Any:
+    """Whether weights with this sum of squares stayed well within the range of float64."""
+    return (squared_weight > 1e-290) & (squared_weight < 1e290)
+
+
 def check_weight_scale(squared_weight: float) -> None:
     """Refuse weights whose squares left the range of float64."""
-    if not 1e-290 < squared_weight < 1e290:
+    if not is_squarable(squared_weight):
         raise ValueError("`sample_weight` is too large or small to square in float64. Scale it towards 1.")
 
 

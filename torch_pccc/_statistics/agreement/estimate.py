@@ -10,6 +10,7 @@ Expanding the square turns the mean over pairs into brier + 2·trace Cov(p, y), 
 import math
 from typing import Any, NamedTuple
 
+from torch_pccc._input.faults import is_squarable
 from torch_pccc._state.arithmetic import RESIDUE, at_least, at_most, constant, last_sum, mean_over, ratio, where
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.agreement.options import Options
@@ -36,7 +37,8 @@ def moments(sums: Sums, options: Options) -> Moments:
 def moments_by_part(sums: Sums, options: Options) -> Moments:
     """Return the moments of each problem that sums are kept for."""
     seen = sums.count > 0
-    w = where(seen, sums.w, 1)
+    # A step cannot raise on weights of an extreme scale, as `compute` does, so it gives NaN.
+    w = where(seen, where(is_squarable(sums.ww), sums.w, math.nan), 1)
     r, y = _mapped(sums.r, options), _mapped(sums.y, options)
     each_w = w[..., None]
     y_mean = y / each_w

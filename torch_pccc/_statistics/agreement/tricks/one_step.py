@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_pccc._input.batch import Batch
-from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK
+from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK, is_squarable
 from torch_pccc._input.rules import Rules
 from torch_pccc._input.tracing import is_real_memory
 from torch_pccc._state.arithmetic import at_least, for_formulas, nan_where, to_tensor, where
@@ -53,7 +53,7 @@ def scores(batch: Batch, rules: Rules, options: Options) -> dict[str, Tensor]:
     r = p - y
     is_wrong = y.sum() < len(y) if multiclass else _leaves_the_range(y)  # a wrong index sets no class
     if batch.weight is not None:
-        is_wrong |= w.min() < 0
+        is_wrong |= (w.min() < 0) | ~is_squarable(_inner(w, w))
     if not rules.from_logits:
         is_wrong |= _leaves_the_range(p)
     if multiclass and not rules.from_logits:
