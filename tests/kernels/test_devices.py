@@ -62,6 +62,12 @@ def test_a_small_batch_costs_little_more_than_its_two_copies(task):
     assert launches_of(make(task, 100, from_logits=True).to("meta"), batch, 200) <= 2.75 * 200
 
 
+def test_large_images_share_the_launches_that_follow_the_work_on_their_pixels():
+    batch = meta(4, 19, 512, 512), meta(4, 512, 512, dtype=torch.int64)
+    metric = make("multiclass", 19, from_logits=True, ignore_index=255).to("meta")
+    assert launches_of(metric, batch, 50) <= 20 * 50
+
+
 @pytest.mark.parametrize("options", [{"from_logits": True}, {"from_logits": True, "ignore_index": -100}, {}])
 def test_a_batch_of_one_block_launches_as_many_kernels_whatever_its_size(options):
     batches = [(meta(rows, 1000), meta(rows, dtype=torch.int64)) for rows in (4096, 16_384)]

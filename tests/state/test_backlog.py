@@ -2,13 +2,16 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torchmetrics import MetricCollection
 
-from samples import close, draw, make
+import oracle
+from samples import both, close, draw, make, with_ignored
 from torch_pccc._state import backlog
+from torch_pccc._statistics.agreement.tricks import narrow_logits
 from variants import VARIANTS
 
 every_variant = pytest.mark.parametrize("v", VARIANTS.values(), ids=VARIANTS)
@@ -96,3 +99,38 @@ def test_a_step_with_narrow_bins_does_not_touch_them_all():
     batch = draw("binary", 32)
     close(metric(*batch), VARIANTS["concordance"].expected(batch))
     assert metric._pipeline.stream._state is None
+
+
+@pytest.fixture
+def images(monkeypatch):
+    """Return a maker of metrics, and batches of two sizes that take the way of large images on an accelerator."""
+    monkeypatch.setattr(narrow_logits, "fits", lambda *_: True)
+    monkeypatch.setattr(backlog, "CPU_BATCH", 0)
+    shapes = [(2, (3, 32)), (2, (3, 32)), (1, (2, 40)), (3, (3, 32)), (1, (2, 40))]
+    drawn = [draw("multiclass", n, 5, size, seed, True, dtype=torch.bfloat16) for seed, (n, size) in enumerate(shapes)]
+    options = {"from_logits": True, "ignore_index": -100}
+    batches = [(x, with_ignored(y)) for x, y in drawn]
+    whole = torch.cat([x.movedim(1, -1).flatten(0, -2) for x, _ in batches]), torch.cat([y.ravel() for _, y in batches])
+    expected = oracle.agreement(*whole, "multiclass", **options)
+    return SimpleNamespace(new=lambda: make("multiclass", 5, **options), batches=batches, expected=expected)
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("most_batches", [3, 256])
+def test_the_partial_sums_of_large_images_are_seen_too(images, read, most_batches, monkeypatch):
+    monkeypatch.setattr(backlog, "MOST_BATCHES", most_batches)
+    metric = images.new()
+    for x, y in images.batches:
+        metric.update(x, y)
+        x.fill_(torch.nan), y.fill_(7)
+    assert metric._pipeline.stream._backlog.batches == 5 % most_batches
+    close(both(read(images, metric).summary()), images.expected, 1e-6)
+
+
+def test_partial_sums_keep_their_faults(images):
+    metric = images.new()
+    for x, y in images.batches:
+        y[0, 0, :2] = 5
+        metric.update(x, y)
+    with pytest.raises(ValueError, match="`target` has 10 invalid entries"):
+        metric.compute()

@@ -1,7 +1,7 @@
 """What a statistic declares. Streaming, ranks, saving, intervals and paired tests follow from that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch_pccc._input.blocks import block_limit, blocks
 from torch_pccc._input.rules import Rules
 from torch_pccc._input.values import Values, values_of
 from torch_pccc._state.accumulator import with_faults
+from torch_pccc._state.backlog import PartialSums
 from torch_pccc._state.fields import Fields, Shape, Sums
 
 
@@ -76,6 +77,10 @@ class Statistic(ABC):
 
     def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
         """Return the same for one small batch, NaN on faults, if there is a shorter way than through its sums."""
+        return None
+
+    def way_to_partial_sums(self, batch: Batch) -> Callable[[Batch], PartialSums] | None:
+        """Return the first part of `totals` for a large batch, if the rest is worth doing once for many."""
         return None
 
     def sums_by_cluster(self, batch: Batch, clusters: int) -> dict[str, Tensor] | None:

@@ -23,6 +23,7 @@ from torch_pccc._input.tracing import has_values, only_operations_count
 from torch_pccc._shortcut import Replaceable
 from torch_pccc._state.accumulator import Adder, Additive, checksums, writable
 from torch_pccc._state.arithmetic import any_of, for_formulas, nan_if, to_tensor, where
+from torch_pccc._state.backlog import PartialSums
 from torch_pccc._state.fields import Fields, Sums
 
 # Beyond this many pooled classes Σ z zᵀ is too large. It decides what is saved, so it is part of the format.
@@ -93,6 +94,10 @@ class StatisticAccumulator(Additive[Any]):
 
     def adder_for(self, batch: Batch) -> Adder | None:
         return totals_adder(self.statistic, batch) if self.spread is None else None
+
+    def partial_sums(self, batch: Batch) -> PartialSums | None:
+        way = self.statistic.way_to_partial_sums(batch) if self.spread is None else None
+        return None if way is None or has_kernel(self.statistic, batch) else way(batch)
 
     def add(self, state: Tensor, batch: Batch) -> Tensor:
         if self.spread is None:

@@ -91,12 +91,7 @@ def offer_kernels() -> None:
     """Give each replaceable definition its kernels. This is the whole list."""
     _offer(statistic_state.add_totals, requests.for_totals, cpu="cpu.agreement", cuda="cuda.agreement")
     _offer(statistic_state.totals_adder, requests.without_adding(requests.for_totals), cpu="cpu.agreement")
-    _offer(
-        statistic_state.has_kernel,
-        requests.without_adding(requests.for_totals),
-        cpu="cpu.agreement",
-        cuda="cuda.agreement",
-    )
+    _offer(statistic_state.has_kernel, requests.for_other_ways_to_totals, cpu="cpu.agreement", cuda="cuda.agreement")
     _offer(statistic_state.headline_of, requests.for_headline, cpu="cpu.replay", cuda="cuda.replay")
     _offer(histogram_state.add_batch, requests.for_forecasts, cpu="cpu.calibration")
     _offer(histogram_state.forecasts_adder, requests.without_adding(requests.for_forecasts), cpu="cpu.calibration")

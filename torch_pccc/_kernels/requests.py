@@ -34,6 +34,11 @@ def for_totals(statistic: Any, state: Tensor | None, batch: Batch) -> Request | 
     return Request((state, batch.preds, batch.target, batch.weight), batch.preds.numel())
 
 
+def for_other_ways_to_totals(statistic: Any, batch: Batch) -> Request | None:
+    """A loop that takes another way until there is a kernel must still earn one."""
+    return for_totals(statistic, None, batch)
+
+
 def for_headline(statistic: Any, totals: Tensor) -> Request | None:
     """With very many classes, the CPU's time goes to their arithmetic and not to the number of operations."""
     if type(statistic) is not AgreementStatistic or statistic.options.costs is not None:

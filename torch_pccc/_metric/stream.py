@@ -62,7 +62,7 @@ class Stream[Record]:
         if is_small(batch):
             self._let_wait(batch)
         else:
-            self._state = self.accumulator.add(self._own_state(), batch)
+            self._add_large(batch)
 
     @property
     def has_its_sample(self) -> bool:
@@ -80,7 +80,7 @@ class Stream[Record]:
         if routine.waits:
             self._let_wait_routinely(routine, tensors)
         else:
-            self._state = self.accumulator.add(self._own_state(), routine.familiar.batch(*tensors).detached())
+            self._add_large(routine.familiar.batch(*tensors).detached())
             routine.note_work_without_kernel()
 
     def step(self, batch: Batch) -> StepValues:
@@ -262,6 +262,14 @@ class Stream[Record]:
         ids = torch.arange(first, first + batch.rows * self._ranks, self._ranks, device=batch.preds.device)
         return batch._replace(cluster=ids)
 
+    def _add_large(self, batch: Batch) -> None:
+        if (sums := self.accumulator.partial_sums(batch)) is None:
+            self._state = self.accumulator.add(self._own_state(), batch)
+            return
+        self._backlog.put_partial(sums)
+        if self._backlog.full:
+            self._flush()
+
     def _let_wait(self, batch: Batch) -> Batch:
         kept = self._backlog.put(batch)
         if self._backlog.full:
@@ -278,8 +286,9 @@ class Stream[Record]:
 
     def _flush(self) -> None:
         if self._backlog:
-            for batch in self._backlog.drain():
-                self._state = self.accumulator.add(self._own_state(), batch)
+            for waiting in self._backlog.drain():
+                include = self.accumulator.add if isinstance(waiting, Batch) else self.accumulator.merge
+                self._state = include(self._own_state(), waiting)
 
     def _own_state(self) -> Any:
         """Return the state, in a form that may be changed in place."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.rules import Rules
+from torch_pccc._state.backlog import PartialSums
 from torch_pccc._state.fields import Fields
 
 type Adder = Callable[[Tensor, Tensor, Tensor, Tensor | None], bool]
@@ -94,6 +95,10 @@ class Accumulator[State, Record](ABC):
 
     def adder_for(self, batch: Batch) -> Adder | None:
         """Return a kernel that does what `add` does, for any batch of this one's form, if there is one."""
+        return None
+
+    def partial_sums(self, batch: Batch) -> PartialSums | None:
+        """Do the first part of `add` for a large batch, if the rest is worth doing once for many."""
         return None
 
     def checked_headline(self, state: State) -> tuple[dict[str, Tensor], int]:

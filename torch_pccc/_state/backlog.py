@@ -1,8 +1,8 @@
-"""Small batches that wait, so that the fixed cost of summing is paid once for many."""
+"""Small batches, and what is left to do of large ones, which wait so that fixed costs are paid once for many."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,14 @@ type Tensors = tuple[Tensor, Tensor, Tensor | None]
 def is_small(batch: Batch) -> bool:
     """Whether a batch should wait. A label counts as two predictions, since it usually takes twice the bytes."""
     return batch.size + 2 * batch.target.numel() <= (CPU_BATCH if batch.preds.is_cpu else DEVICE_BATCH)
+
+
+class PartialSums(NamedTuple):
+    """A large batch, summed as far as a few small tensors of its own. The rest takes many launches and little work."""
+
+    kind: Hashable  # those of one kind can be joined along axis 0
+    tensors: tuple[Tensor, ...]
+    finish: Callable[..., Any]  # returns the state of such tensors
 
 
 class Shelf:
@@ -59,8 +67,8 @@ class Backlog:
     """Private copies of batches, since the caller may reuse its buffers. Those that can be joined are kept together."""
 
     def __init__(self) -> None:
-        # For each kind of batch: how to make one from its tensors, and the tensors of each that waits.
-        self._waiting: dict[Hashable, tuple[Callable[..., Batch], list[tuple[Any, ...]]]] = {}
+        # For each kind: how to make a batch or a state from its tensors, and the tensors of each that waits.
+        self._waiting: dict[Hashable, tuple[Callable[..., Any], list[tuple[Any, ...]]]] = {}
         self._shelved: dict[Shelf, int] = {}  # how many inputs each holds
         self.size = self.batches = 0
         self.full = False
@@ -91,11 +99,19 @@ class Backlog:
             self._shelved[shelf] = filled + 1
             self._count(familiar.size, is_cpu=True)
 
-    def drain(self) -> Iterator[Batch]:
-        """Yield what waits, joined. A batch is forgotten only once the caller has come back, so an error loses none."""
-        for kind, (as_batch, entries) in list(self._waiting.items()):
+    def put_partial(self, sums: PartialSums) -> None:
+        """Keep some partial sums."""
+        size = sum(tensor.numel() for tensor in sums.tensors)
+        self._keep(sums.kind, sums.finish, sums.tensors, size, sums.tensors[0].is_cpu)
+
+    def drain(self) -> Iterator[Any]:
+        """Yield what waits, joined: batches, and the states of partial sums.
+
+        Each is forgotten only once the caller has come back, so an error loses none.
+        """
+        for kind, (make, entries) in list(self._waiting.items()):
             columns = zip(*entries, strict=True)
-            yield as_batch(*(one[0] if one[0] is None or len(one) == 1 else torch.cat(one) for one in columns))
+            yield make(*(one[0] if one[0] is None or len(one) == 1 else torch.cat(one) for one in columns))
             del self._waiting[kind]
         for shelf, filled in list(self._shelved.items()):
             yield shelf.joined(filled)
@@ -104,10 +120,10 @@ class Backlog:
         self.full = False
 
     def _keep(
-        self, kind: Hashable, as_batch: Callable[..., Batch], tensors: tuple[Any, ...], size: int, is_cpu: bool
+        self, kind: Hashable, make: Callable[..., Any], tensors: tuple[Any, ...], size: int, is_cpu: bool
     ) -> None:
         if kind not in self._waiting:
-            self._waiting[kind] = as_batch, []
+            self._waiting[kind] = make, []
         self._waiting[kind][1].append(tensors)
         self._count(size, is_cpu)
 

@@ -1,5 +1,6 @@
 """The sums that P-CCC and Brier are made of. `terms` is their definition, for every device and option."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch_pccc._input.tracing import only_operations_count
 from torch_pccc._input.values import Values
 from torch_pccc._state.accumulator import state_name
 from torch_pccc._state.arithmetic import to_tensor
+from torch_pccc._state.backlog import PartialSums
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.agreement import estimate
 from torch_pccc._statistics.agreement.limits import agreement_limits
@@ -115,6 +117,16 @@ class AgreementStatistic(Statistic):
     def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
         fits = self._takes_pooled_tricks(batch) and one_step.fits(batch, self.rules)
         return one_step.scores(batch, self.rules, self.options) if fits else None
+
+    def way_to_partial_sums(self, batch: Batch) -> Callable[[Batch], PartialSums] | None:
+        fits = self._narrow_way(batch) is narrow_images and batch.size <= narrow_images.block_limit(batch)
+        return self._line_sums if fits else None
+
+    def _line_sums(self, images: Batch) -> PartialSums:
+        def finish(*lines: Tensor) -> Tensor:
+            return self.fields.pack(narrow_images.sums_of_lines(narrow_images.Lines(*lines), self.rules))
+
+        return PartialSums(images.preds.shape[1:], narrow_images.lines_of(images, self.rules), finish)
 
     def sums_by_cluster(self, batch: Batch, clusters: int) -> dict[str, Tensor] | None:
         return (
