@@ -23,7 +23,7 @@ THREAD_WORK = 2**13
 # Bytes of scratch for all threads together, which limits their number where the classes are many.
 SCRATCH = 2**25
 # From this much work in a batch, its dtypes and options get a compilation of their own.
-LEAST_SPECIALISED = 2**14
+LEAST_SPECIALISED = 2**11
 # A pass may sum a row in float32. So a row that is this near the limit is left to the definition.
 _ROUNDING = 1e-3
 _NOTHING_KNOWN = (*[(UNKNOWN,) * 3] * 3, (UNKNOWN,) * len(SWITCHES))
