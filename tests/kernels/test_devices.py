@@ -43,6 +43,20 @@ def test_update_and_forward_read_nothing_back(v, weighted):
     assert metric(*batch).is_meta
 
 
+@every_variant
+@pytest.mark.parametrize("call", ["update", "forward"])
+def test_an_update_is_refused_while_a_cuda_graph_is_captured(v, call, monkeypatch):
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    metric, (p, y) = v.new(), v.data()
+    metric.update(p, y)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="Update it after each replay"):
+        getattr(metric, call)(p.as_subclass(OnCuda), y)
+    close(metric.compute(), v.expected((p, y)))
+
+
 def test_grouped_intervals_read_nothing_back():
     metric = make("multiclass", 5000, confidence=0.95, from_logits=True)
     assert metric(meta(8, 5000, 3), meta(8, 3, dtype=torch.int64)).is_meta

@@ -61,6 +61,15 @@ def require_values(tensor: Tensor, statistic: str) -> None:
         )
 
 
+def refuse_cuda_graphs(preds: Any) -> None:
+    """Refuse an update that is being recorded. A replay repeats its launches, but not the Python that keeps them."""
+    if isinstance(preds, Tensor) and preds.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A metric cannot be updated while a CUDA graph is being captured, since the graph's replays would not "
+            "be counted. Update it after each replay, with the graph's outputs."
+        )
+
+
 def is_real_memory(tensor: Tensor) -> bool:
     """Whether a tensor's values lie at its address just as they are."""
     return type(tensor) is Tensor and not tensor.is_neg() and tensor.data_ptr() != 0

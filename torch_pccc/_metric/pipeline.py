@@ -68,6 +68,7 @@ class Pipeline[Record]:
         if tracing.only_operations_count():
             self._update_from_inside_a_transform(inputs)
             return
+        tracing.refuse_cuda_graphs(inputs[0])
         with self.lock:
             tensors: Any = inputs[:3]
             if (routine := self._try_routine(inputs)) is not None:
@@ -94,6 +95,7 @@ class Pipeline[Record]:
                 if resolved is None
                 else self._by_definition(resolved, field)
             )
+        tracing.refuse_cuda_graphs(inputs[0])
         with self.lock:
             if channel is None and (routine := self._try_routine(inputs)) is not None:
                 tensors: Any = inputs[:3]
