@@ -78,12 +78,22 @@ def _newton(logits: Vector, w: Vector, wy: Vector, coefficients: Vector, free_sl
             step = step / 2
             coefficients = coefficients - step
             continue
-        inverse = np.linalg.pinv(information, hermitian=True)
+        inverse = _pseudo_inverse(information)
         step = inverse @ score
         coefficients = coefficients + step
         if abs(step).max() < _LAST_STEP * 1e-3 or (len(logits) > 2 * _COARSE_COLUMNS and abs(step).max() < _LAST_STEP):
             return Fit(coefficients[0], coefficients[1], inverse[int(free_slope)])
     return Fit(math.nan, math.nan, np.full(2, math.nan))
+
+
+def _pseudo_inverse(information: Vector) -> Vector:
+    """NumPy's takes longer than a step on a short table, so it is kept for matrices that are nearly singular."""
+    a, b, _, c = information.ravel().tolist()
+    if a > 0 and b == c == 0:
+        return np.array([[1 / a, 0], [0, 0]])
+    if (determinant := a * c - b * b) > 1e-10 * (a + c) * (a + c):
+        return np.array([[c, -b], [-b, a]]) / determinant  # type: ignore[no-any-return]
+    return np.linalg.pinv(information, hermitian=True)
 
 
 def _score_and_information(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch_pccc._inference.paired import Moves
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.blocks import blocks
+from torch_pccc._input.extremes import known_within
 from torch_pccc._input.rules import check_state_size
 from torch_pccc._input.tracing import materialised, require_values
 from torch_pccc._state.arithmetic import ratio
@@ -28,7 +29,7 @@ from torch_pccc._statistics.ranking.table import tabulate
 class _Rows(NamedTuple):
     """Every forecast of an input, shaped (problems, n)."""
 
-    p: Vector
+    p: Vector  # these two are float64, unless they are `_as_given`
     y: Vector
     w: Vector | None
     unit: NDArray[np.int64] | None  # (n,), if units matter
@@ -44,13 +45,24 @@ def calibration_of(batch: Batch, options: CalibrationOptions) -> tuple[Calibrati
     check_state_size(accumulator.fields.size, f"`n_bins={options.n_bins}` for each class")
     batch = batch.map(materialised)
     sums = accumulator.fields.view(accumulator.of(batch).cpu().numpy())
-    diverged, rows = accumulator.diverged(sums), _every_forecast(batch, accumulator)
+    diverged, rows = accumulator.diverged(sums), _as_given(batch, options) or _every_forecast(batch, accumulator)
     problems = [formulas.judged(_table(rows, k, sums, diverged)) for k in range(options.problems)]
     values = accumulator.exact_values(sums)
     moves = {} if options.confidence is None else _moves(rows, problems, sums, values["log_loss"], options)
     errors = {name: one.standard_errors()[:, 0].numpy() for name, one in moves.items()}
     units, sizes = (rows.unit_losses[1] > 0).sum(), _bin_sizes(rows, sums)
     return summary.record(sums, values, problems, errors or None, units, sizes, options, diverged), moves
+
+
+def _as_given(batch: Batch, options: CalibrationOptions) -> _Rows | None:
+    """Return views of the usual binary input, whose predictions are its forecasts and whose units do not matter."""
+    _, preds, target, weight, cluster = batch
+    rules, is_column = options.rules, preds.shape[1:] == (1,) and preds.dtype in (torch.float32, torch.float64)
+    if rules.from_logits or any(one is not None for one in (weight, cluster, rules.ignore_index, options.confidence)):
+        return None
+    if not (is_column and batch.size and not target.is_floating_point() and known_within(preds, 0, 1)):
+        return None
+    return _Rows(preds.detach().numpy().T, target.numpy().T, None, None, np.zeros((2, 0)), fit_float32=False)
 
 
 def _every_forecast(batch: Batch, accumulator: CalibrationAccumulator) -> _Rows:
