@@ -190,6 +190,26 @@ def test_the_log_loss_of_logits_never_overflows_and_that_of_a_zero_is_infinite()
     close(calibration([5e-324], [1], "binary").log_loss, -np.log(5e-324))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("low", "high"), [(0.01, 0.01000001), (0.3, 0.300001), (0.999, 0.9990001), (0.2, 0.7)])
+def test_the_slope_between_two_forecasts_however_close(low, high, dtype):
+    """The fit passes through both frequencies, and each one's logit has a variance of 1 / (n·p·(1 − p))."""
+    p, y = np.array([low] * 4 + [high] * 4, dtype), [1, 0, 0, 0, 1, 1, 1, 0]
+    gap = np.ptp(logit(p.astype(float)))
+    found = calibration(p, y, "binary", confidence=0.95)
+    close([found.slope * gap, found.slope_se * gap], [2 * np.log(3), np.sqrt(8 / 7 * 2 / 0.75)], 1e-7)
+
+
+@pytest.mark.parametrize("rows", [50, 50_000])
+@pytest.mark.parametrize(("low", "high"), [(0.0066, 0.00662), (0.99, 0.991), (0.2, 0.2000001)])
+def test_the_slope_of_a_narrow_range_that_is_nearly_separated(low, high, rows):
+    x, y = np.linspace(logit(low), logit(high), rows), np.arange(rows) >= rows // 2
+    y[rows // 2 - 1 : rows // 2 + 1] = True, False
+    steps = np.arange(rows) - (rows - 1) / 2  # about their middle the intercept is 0, by symmetry
+    per_step = scipy.optimize.brentq(lambda slope: (y - expit(slope * steps)) @ steps, 0, 9)
+    close(calibration(expit(x), y, "binary").slope * np.ptp(x) / (rows - 1), per_step, 1e-4)
+
+
 def test_degenerate_fits():
     assert calibration([0.1, 0.2, 0.8, 0.9], [0, 0, 1, 1], "binary").slope == np.inf
     constant, one_class = calibration([0.2] * 4, [0, 0, 1, 1], "binary"), calibration([0.1, 0.2], [0, 0], "binary")

@@ -57,7 +57,7 @@ class Judged(NamedTuple):
         if name == "observed_over_expected":
             return ratio(1, self.expected, self.expected > 0), self.values[name] * p / self.expected
         fit = self.fits[name]
-        a = fit.sensitivity[0] + fit.sensitivity[1] * logit
+        a = fit.leverage(logit)
         return a, a * fit.fitted(logit)
 
 
@@ -70,7 +70,7 @@ def expected_calibration_error(w: Any, wp: Any, wy: Any) -> Any:
 def judged(table: Outcomes) -> Judged:
     """Return the statistics of one binary problem."""
     if not len(table.w):
-        nothing = Fit(math.nan, math.nan, np.full(2, math.nan))
+        nothing = Fit(math.nan, math.nan)
         fits = {"slope": nothing, "intercept": nothing}
         return Judged(dict.fromkeys(FIELDS, math.nan), fits, np.float64(0), table)
     # SciPy's optimisers take half a second to import, which a program without calibration should not pay.
