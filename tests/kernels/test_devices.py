@@ -57,6 +57,14 @@ def test_an_update_is_refused_while_a_cuda_graph_is_captured(v, call, monkeypatc
     close(metric.compute(), v.expected((p, y)))
 
 
+def test_the_capture_of_an_update_inside_a_transform_is_refused(monkeypatch):
+    metric, (p, y) = make("binary"), draw("binary")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="Update it after each replay"):
+        torch.func.grad(lambda preds: metric(preds, y))(p)
+
+
 def test_grouped_intervals_read_nothing_back():
     metric = make("multiclass", 5000, confidence=0.95, from_logits=True)
     assert metric(meta(8, 5000, 3), meta(8, 3, dtype=torch.int64)).is_meta

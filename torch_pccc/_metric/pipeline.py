@@ -236,6 +236,7 @@ class Pipeline[Record]:
         if tracing.faking():
             return
         preds, target, weight, cluster = map(tracing.unwrapped, inputs)
+        tracing.refuse_cuda_graphs(preds)
         with self.lock, tracing.outside_transforms():
             batch, _ = self._prepare((preds, target, weight, cluster))
             if batch is not None:
