@@ -160,6 +160,18 @@ def test_autocast_and_a_narrow_default_dtype(v, a):
     close(values, [v.expected(a)] * 2)
 
 
+@pytest.mark.parametrize(("given", "cast_to"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_input_of_one_half_type_under_autocast_to_the_other(v, a, given, cast_to):
+    metric, preds = v.new(), ((a[0] * 32).floor() / 32).to(given)
+    if v.task == "multiclass" and not v.options.get("from_logits"):
+        preds[:, 0] += 1 - preds.sum(1)  # the costs of ordered classes are defined for rows that sum to exactly 1
+    with torch.autocast("cpu", cast_to):
+        metric.update(preds, a[1])
+        metric.update(list(preds), a[1])
+        value = metric.compute()
+    close(value, v.expected((preds, a[1]), (preds, a[1])), 1e-6)
+
+
 def test_inference_mode_on_and_off(v, a, b):
     with torch.inference_mode():
         metric = v.new()

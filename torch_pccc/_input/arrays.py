@@ -85,7 +85,8 @@ def check_column_order(name: str, names: list[str], other_name: str, others: lis
 
 def _stacked(name: str, tensors: Any) -> Tensor:
     try:
-        return torch.stack([as_tensor(name, tensor) for tensor in tensors])
+        with torch.autocast("cpu", enabled=False):  # which would refuse the half type that is not its own
+            return torch.stack([as_tensor(name, tensor) for tensor in tensors])
     except RuntimeError as error:
         raise TypeError(f"`{name}` must be a rectangular array of numbers: {error}") from error
 

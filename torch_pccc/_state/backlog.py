@@ -24,6 +24,12 @@ def is_small(batch: Batch) -> bool:
     return batch.size + 2 * batch.target.numel() <= (CPU_BATCH if batch.preds.is_cpu else DEVICE_BATCH)
 
 
+def _joined(tensors: tuple[Any, ...]) -> Any:
+    if tensors[0] is None or len(tensors) == 1:
+        return tensors[0]
+    return torch.cat(tensors, out=tensors[0].new_empty(0))  # without `out`, autocast refuses the other half type
+
+
 class PartialSums(NamedTuple):
     """A large batch, summed as far as a few small tensors of its own. The rest takes many launches and little work."""
 
@@ -110,8 +116,7 @@ class Backlog:
         Each is forgotten only once the caller has come back, so an error loses none.
         """
         for kind, (make, entries) in list(self._waiting.items()):
-            columns = zip(*entries, strict=True)
-            yield make(*(one[0] if one[0] is None or len(one) == 1 else torch.cat(one) for one in columns))
+            yield make(*map(_joined, zip(*entries, strict=True)))
             del self._waiting[kind]
         for shelf, filled in list(self._shelved.items()):
             yield shelf.joined(filled)
