@@ -172,6 +172,14 @@ def test_input_of_one_half_type_under_autocast_to_the_other(v, a, given, cast_to
     close(value, v.expected((preds, a[1]), (preds, a[1])), 1e-6)
 
 
+def test_a_loss_may_be_added_to_a_value_in_place(v, a):
+    metric, loss = v.new(), torch.ones((), requires_grad=True)
+    for value in (metric(*a), metric.compute()):
+        value += loss
+        close(value, v.expected(a) + 1)
+    close(metric.compute(), v.expected(a))
+
+
 def test_inference_mode_on_and_off(v, a, b):
     with torch.inference_mode():
         metric = v.new()

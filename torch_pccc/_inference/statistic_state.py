@@ -63,7 +63,8 @@ def _headline(statistic: Statistic, sums: Sums) -> dict[str, Tensor]:
 
 def _moved_together(values: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     moved = torch.cat([value.reshape(-1) for value in values.values()]).to(device)
-    pieces = moved.split([value.numel() for value in values.values()])
+    # Views that were made together could not be changed in place by a caller who tracks gradients.
+    pieces = map(Tensor.detach, moved.split([value.numel() for value in values.values()]))
     return {name: piece.view(value.shape) for (name, value), piece in zip(values.items(), pieces, strict=True)}
 
 

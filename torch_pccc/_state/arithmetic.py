@@ -37,9 +37,7 @@ def to_tensor(array: Array) -> Tensor:
 
 
 def to_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
-    """Do as `to_tensor` for named values. Several float64 numbers are converted together, which is quicker."""
-    if set(map(type, values.values())) == {np.float64}:
-        return dict(zip(values, torch.from_numpy(np.array([*values.values()])).unbind(), strict=True))
+    """Do as `to_tensor` for named values."""
     return {name: to_tensor(value) for name, value in values.items()}
 
 

@@ -28,7 +28,8 @@ class _Recording:
         with self._lock:
             self._totals.copy_(totals)
             self._graph.replay()
-            return dict(zip(self._names, self._values.clone(), strict=True))
+            # Views that were made together could not be changed in place by a caller who tracks gradients.
+            return dict(zip(self._names, map(Tensor.detach, self._values.clone()), strict=True))
 
 
 # Each stream has its own recording, since replays on two streams would share one input.
