@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-import polars as pl
 from torchmetrics.wrappers import BootStrapper
 
 import data
@@ -32,6 +31,8 @@ def kept_units(device, rng):
 
 def clusters(device, rng):
     """The interval with `cluster=`, beside the plain one. A ratio of 0.33 is three times the cost."""
+    import polars as pl  # here, since `make gpu-check` must start on images that lack it
+
     # Many small clusters cost the most, since their sums outgrow the cache.
     patients = np.random.default_rng(rng.randrange(2**32)).integers(rng.randint(150_000, 200_000), size=10**6)
     ids = {
