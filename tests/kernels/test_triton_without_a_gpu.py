@@ -14,6 +14,7 @@ import torch
 
 from batches import check, defined, drawn, statistic_of
 from programs import run
+from samples import close
 from torch_pccc._kernels.walk import forms_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.program]
@@ -35,11 +36,15 @@ def planned_cases(seeds):
 
 @np.errstate(all="ignore")
 def interpret(seeds):
+    from torch_pccc._kernels.cuda.agreement import add_apart
+
     for batch, statistic, launch in planned_cases(seeds):
         expected = defined(statistic, batch)
-        found = torch.zeros_like(expected)
-        launch(found, batch)
+        found = add_apart(launch, torch.zeros_like(expected), batch)
         check(found, expected, batch, statistic.rules, may_hand_back=False)
+        if batch.size < 2000:  # a state that is large already must be rounded only once
+            late = torch.full_like(found, 1e9)
+            close(add_apart(launch, late.clone(), batch).nan_to_num(), (late + found).nan_to_num(), 0)
         print("agrees")
 
 

@@ -13,6 +13,7 @@ from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._kernels.cuda import agreement_passes as passes
 from torch_pccc._kernels.walk import Form, Steps, Walk, forms_of, walk_of
+from torch_pccc._state.accumulator import writable
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
 
 _REALS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -22,6 +23,8 @@ _MOST_LABELS = 2048
 _MANY_CLASSES = 64
 # The notes on this many positions stay under 256 MiB.
 _MOST_SCANNED = 6 * 2**20
+# With sums for each class, every row is an atomic addition of its own, and their rounding piles up.
+_MOST_SCANNED_BY_CLASS = 2**12
 # Many GPUs are slow in float64. PyTorch's float32 softmax takes larger batches, which make up for its launches.
 _MOST_WIDENED_LOGITS = 2**22
 
@@ -67,8 +70,13 @@ def add_totals(statistic: AgreementStatistic, state: Tensor, batch: Batch) -> Te
     launch = _plan(statistic, forms_of(batch), state.device)
     if launch is None:
         return None
-    launch(state, batch)
-    return state
+    return add_apart(launch, state, batch)
+
+
+def add_apart(launch: Launch, state: Tensor, batch: Batch) -> Tensor:
+    """Round the state once for a batch. Over an epoch, the rounding of every atomic addition could pass 1e-12."""
+    launch(sums := torch.zeros_like(state), batch)
+    return writable(state).add_(sums)
 
 
 def has_kernel(statistic: AgreementStatistic, batch: Batch) -> bool:
@@ -106,7 +114,7 @@ def _plan_positions(statistic: AgreementStatistic, walk: Walk) -> Launch:
 
 def _plan_rows(statistic: AgreementStatistic, walk: Walk, programs: int) -> Launch | None:
     positions, padded = walk.outers * walk.inners, triton.next_power_of_2(statistic.classes)
-    if positions > _MOST_SCANNED:
+    if positions > (_MOST_SCANNED if statistic.options.pooled else _MOST_SCANNED_BY_CLASS):
         return None
     scanning = _settings(passes.scan_rows, statistic, WIDTH=min(padded, 2048), num_warps=1 + (padded > 1024))
     width = min(padded, COLUMNS_WIDTH)
@@ -119,7 +127,6 @@ def _plan_rows(statistic: AgreementStatistic, walk: Walk, programs: int) -> Laun
     steps = _position_steps(walk)
 
     def launch(state: Tensor, batch: Batch) -> None:
-        # The scan adds only faults, so a second pass that fails to compile leaves no row counted twice.
         notes = state.new_empty(passes.NOTES.value * positions)
         scan_rows(state, notes, batch.preds, batch.target, batch.weight, walk.inners, *steps, **scanning)
         sum_columns(state, notes, batch.preds, walk.outers, walk.inners, *steps[:2], **summing)
