@@ -38,6 +38,9 @@ def _isolated(request, tmp_path, monkeypatch):
     monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", math.inf)  # tests of the kernels ask for them
     yield
     running.loops.clear()
+    for module, plans in (("agreement", "_plan"), ("ranking", "_plan_of_marks")):  # they depend on patched constants
+        if (family := sys.modules.get(f"torch_pccc._kernels.cpu.{module}")) is not None:
+            getattr(family, plans).cache_clear()
     plt.close("all")
 
 

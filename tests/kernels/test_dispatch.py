@@ -32,6 +32,19 @@ class Calling(torch.nn.Module):
         return self.function(preds, target)
 
 
+def test_one_call_forms_share_a_plan_exactly_if_their_options_are_the_same(monkeypatch):
+    pytest.importorskip("numba", exc_type=ImportError)
+    from torch_pccc._kernels.cpu import agreement
+
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", 0)
+    p, y = draw("multiclass")
+    options = [{}, {"ignore_index": 0}, {"ignore_index": 1}, {"average": None}, {"weights": "linear"}]
+    options += [{"weights": "quadratic"}, {"average": "macro"}, {"estimator": "v"}]
+    for one in options * 2:
+        close(pccc(p, y, "multiclass", **one), oracle.agreement(p, y, "multiclass", **one)[0])
+    assert agreement._plan.cache_info().misses == len(options)
+
+
 @pytest.mark.usefixtures("backend")
 @every_task
 def test_functionalize_vmap_and_tracers_give_the_definitions_value(task):

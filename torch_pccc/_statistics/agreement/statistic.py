@@ -56,6 +56,13 @@ class AgreementStatistic(Statistic):
             costs=options.costs and options.costs.name,
         )
 
+    def __eq__(self, other: Any) -> bool:
+        """Equal statistics share their kernels' plans, which each call of a one-call form would otherwise make anew."""
+        return type(other) is type(self) and (self.name, self.kind) == (other.name, other.kind)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def terms(self, values: Values) -> dict[str, Tensor]:
         """These are sums of the residual r = p − y and not of p, because raw moments cancel on a confident model."""
         p, y, w, counted, _ = values
