@@ -31,7 +31,7 @@ test: setup
 	$(BIN)/python -m pytest -q -n 2
 
 test-heavy: setup
-	$(BIN)/python -m pytest -q -n 2 -m heavy
+	$(BIN)/python -m pytest -q -n 2 -m "(heavy or program) and not install"
 
 test-without-numba: setup
 	TORCH_PCCC_TEST_WITHOUT_NUMBA=1 $(BIN)/python -m pytest -q -n 2 -m "not program and not install and not heavy"

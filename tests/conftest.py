@@ -53,6 +53,8 @@ def backend(request, monkeypatch):
     else:
         pytest.importorskip("numba", exc_type=ImportError)
         monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", 0)
+        # Each specialised pass takes seconds to compile. The heavy tests run them on small batches too.
+        monkeypatch.setattr("torch_pccc._kernels.cpu.plan.LEAST_SPECIALISED", 2**14)
         yield
         assert not [name for name, family in dispatch.FAMILIES.items() if family.broken]
 

@@ -106,6 +106,7 @@ def test_fit_validate_and_test_match_the_definition(world):
 
 
 @mock.patch.dict(os.environ)  # Lightning leaves its addresses there
+@pytest.mark.heavy
 def test_ddp_spawn():
     runner = trainer(devices=3, strategy="ddp_spawn", num_sanity_val_steps=0, max_epochs=1)
     runner.fit(three_metrics(), loader(*A), [loader(*data) for data in three_loaders()])
