@@ -10,6 +10,7 @@ from torchmetrics import MetricCollection
 
 import oracle
 from samples import both, close, draw, make, with_ignored
+from torch_pccc._kernels import dispatch
 from torch_pccc._state import backlog
 from torch_pccc._statistics.agreement.tricks import narrow_logits
 from variants import VARIANTS
@@ -134,3 +135,13 @@ def test_partial_sums_keep_their_faults(images):
         metric.update(x, y)
     with pytest.raises(ValueError, match="`target` has 10 invalid entries"):
         metric.compute()
+
+
+def test_images_that_wait_still_count_towards_loading_a_kernel(images, monkeypatch):
+    family = dispatch.FAMILIES["cpu.agreement"]
+    monkeypatch.setattr(family, "work", 0)
+    monkeypatch.setattr(dispatch, "_WORK_OF_A_CALL", 0)
+    metric = images.new()
+    for batch in images.batches:
+        metric.update(*batch)
+    assert family.work == sum(x.numel() for x, _ in images.batches)
