@@ -281,8 +281,8 @@ def step_library(request, monkeypatch):
         monkeypatch.setattr(one_step, "for_formulas", lambda tensor: tensor)
 
 
-def check_one_step(batch, rules, estimator):
-    statistic = AgreementStatistic(rules, checked_options(rules, "micro", estimator, None))
+def check_one_step(batch, rules, estimator, average):
+    statistic = AgreementStatistic(rules, checked_options(rules, average, estimator, None))
     sums, found = statistic.fields.view(defined(statistic, batch)), statistic.headline_of_batch(batch)
     for name, value in statistic.headline(sums).items():
         expected = value * math.nan if sums.faults.any() else value
@@ -292,21 +292,45 @@ def check_one_step(batch, rules, estimator):
 
 @pytest.mark.usefixtures("step_library")
 def test_the_value_of_one_step():
-    cases = [case for seed in range(900) if one_step.fits(*(case := drawn(seed, ["binary", "multiclass"])))]
+    cases = [case for seed in range(1200) if one_step.fits(*(case := drawn(seed)))]
     assert len(cases) > 500
     for index, (batch, rules) in enumerate(cases):
-        check_one_step(batch, rules, "uv"[index % 2])
+        check_one_step(batch, rules, "uv"[index % 2], ["micro", "macro", None][index % 3])
 
 
 @pytest.mark.usefixtures("step_library")
 @pytest.mark.parametrize("estimator", ["u", "v"])
+@pytest.mark.parametrize("average", ["micro", "macro", None])
 @pytest.mark.parametrize("task", ["binary", "multiclass"])
-def test_one_step_in_which_few_rows_count_or_a_weight_is_wrong(task, estimator):
+def test_one_step_in_which_few_rows_count_or_a_weight_is_wrong(task, average, estimator):
     for counted, last_weight in itertools.product(range(4), [None, 0, 1e-30, 2, -1, math.nan, math.inf]):
         p, y = draw(task, 6)
         p[: 6 - counted], y[: 6 - counted] = math.nan, -100
         w = None if last_weight is None else torch.tensor([-1, math.nan, 0, 1, 3, last_weight])
-        check_one_step(*read_input(checked_rules(task, ignore_index=-100), p, y, w), estimator)
+        check_one_step(*read_input(checked_rules(task, ignore_index=-100), p, y, w), estimator, average)
+
+
+@pytest.mark.usefixtures("step_library")
+@pytest.mark.parametrize("average", ["micro", "macro", None])
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_one_step_of_hard_predictions_with_classes_that_are_absent_or_always_on(task, average):
+    for codes in itertools.product(range(3), repeat=5):
+        guesses, y = torch.tensor([0, *codes[:2]]), torch.tensor(codes[2:])
+        p, y = torch.eye(4)[guesses], y if task == "multiclass" else (y[:, None] > torch.arange(4) - 1).long()
+        w = torch.tensor([1, 2, 1]) if sum(codes) % 2 else None
+        check_one_step(*read_input(checked_rules(task), p, y, w), "uv"[codes[0] % 2], average)
+
+
+@pytest.mark.usefixtures("step_library")
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("logits", [False, True])
+@pytest.mark.parametrize("task", ["multiclass", "multilabel"])
+def test_one_wrong_entry_makes_a_step_nan_for_every_class(task, logits, weighted):
+    metric, w = make(task, from_logits=logits, average=None), weights(9) + 1 if weighted else None
+    for place, value in [(0, math.nan), (1, -1), (1, 1000), *[(0, 1.5), (0, -math.inf)] * (not logits)]:
+        batch = draw(task, 9, logits=logits)
+        batch[place].view(-1)[4] = value
+        assert metric(*batch, w).isnan().all()
 
 
 @pytest.mark.usefixtures("step_library")

@@ -84,6 +84,25 @@ def test_a_small_batch_costs_little_more_than_its_two_copies(task):
     assert launches_of(make(task, 100, from_logits=True).to("meta"), batch, 200) <= 2.75 * 200
 
 
+@pytest.mark.parametrize(
+    ("task", "options", "weighted"),
+    [
+        *((task, {}, False) for task in TASKS),
+        ("multiclass", {"average": None}, False),
+        ("multiclass", {"ignore_index": -100}, False),
+        ("multiclass", {}, True),
+    ],
+)
+def test_a_small_step_takes_at_most_thirty_launches(task, options, weighted):
+    batch = [tensor.to("meta") for tensor in (*draw(task, 64, dtype=torch.float32), *[weights(64).float()] * weighted)]
+    metric = make(task, from_logits=True, **options).to("meta")
+    for _ in range(5):
+        metric(*batch)
+    with Launches() as launches:
+        metric(*batch)
+    assert sum(name != "new_empty" for name in launches.names) <= 30
+
+
 def test_large_images_share_the_launches_that_follow_the_work_on_their_pixels():
     batch = meta(4, 19, 512, 512), meta(4, 512, 512, dtype=torch.int64)
     metric = make("multiclass", 19, from_logits=True, ignore_index=255).to("meta")

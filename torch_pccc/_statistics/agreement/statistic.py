@@ -122,7 +122,7 @@ class AgreementStatistic(Statistic):
         return super().block_sums(block, by_row)
 
     def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
-        fits = self._takes_pooled_tricks(batch) and one_step.fits(batch, self.rules)
+        fits = self._takes_tricks(batch) and one_step.fits(batch, self.rules)
         return one_step.scores(batch, self.rules, self.options) if fits else None
 
     def way_to_partial_sums(self, batch: Batch) -> Callable[[Batch], PartialSums] | None:

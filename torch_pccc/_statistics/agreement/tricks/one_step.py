@@ -1,11 +1,15 @@
 """P-CCC and Brier of one small batch, straight from its rows.
 
 Its sums and their formula take some ninety operations, and on a small batch their number is the whole cost. With all
-rows at hand, the covariance needs no sums that can be merged: the labels are simply centred.
+rows at hand, the covariance needs no sums that can be merged: the labels are simply centred. Any fault makes the Brier
+score NaN, and P-CCC with it. On the CPU the work is done in NumPy, whose calls are far cheaper.
 """
 
+import functools
 import math
-from typing import Any
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,94 +19,167 @@ from torch_pccc._input.batch import Batch
 from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK, is_squarable
 from torch_pccc._input.rules import Rules
 from torch_pccc._input.tracing import is_real_memory
-from torch_pccc._state.arithmetic import at_least, for_formulas, nan_where, to_tensor, where
-from torch_pccc._statistics.agreement.estimate import denominator
+from torch_pccc._input.values import as_real
+from torch_pccc._state.arithmetic import at_least, for_formulas, library, mean_over, nan_where, to_tensor, where
 from torch_pccc._statistics.agreement.options import Options
 
 # On the CPU, the passes over a larger batch cost more than the operations that they save.
 _MOST_ON_THE_CPU = 2**13
+_JUST_BELOW_ZERO = -math.ulp(0)
+
+
+class _Means(NamedTuple):
+    """Means over the rows: one number each for a micro average, and otherwise one for each class."""
+
+    brier: Any
+    covariance: Any
+    distinct_pairs: Any  # the share of pairs with i ≠ j, or NaN if there are none
 
 
 def fits(batch: Batch, rules: Rules) -> bool:
-    """Whether a batch has several rows, with real predictions and integer labels."""
+    """Whether a batch has several rows of real predictions and integer labels, each with one weight for all classes."""
     coding, preds, target, weight, _ = batch
     tensors = (preds, target) if weight is None else (preds, target, weight)
     if preds.is_cpu and not (batch.size <= _MOST_ON_THE_CPU and all(map(is_real_memory, tensors))):
         return False
+    if target.shape[1] > 1 and (rules.ignored_code is not None or (weight is not None and weight.shape[1] > 1)):
+        return False
     is_plain = not coding.preds_are_two_columns and coding.target_is_indices == (rules.task == "multiclass")
-    return is_plain and preds.is_floating_point() and not target.is_floating_point() and target.numel() > 1
+    has_rows = preds.numel() > preds.shape[1]
+    return is_plain and has_rows and preds.is_floating_point() and not target.is_floating_point()
 
 
 @np.errstate(all="ignore")
 def scores(batch: Batch, rules: Rules, options: Options) -> dict[str, Tensor]:
-    """Return the pooled P-CCC and Brier, or NaN if the batch has wrong values."""
-    p, labels, w = _rows(batch if batch.preds.ndim == 2 else batch.flattened(), rules)
-    counts = None if rules.ignored_code is None else labels != rules.ignored_code
-    if w is not None:
-        w = w if counts is None else where(counts, w, 0)
-        counts = w > 0
-    elif counts is not None:
-        w = _in_float64(counts)
+    """Return P-CCC and Brier, or NaN if the batch has wrong values."""
+    batch = batch if batch.preds.ndim == 2 else batch.flattened()
+    labels = for_formulas(batch.target.long())
+    r_p_y, w = _stacked(batch.preds, labels, rules), _weights(batch.weight, labels, rules)
     if w is not None:  # a row that does not count may hold anything, so it is made a copy of one that does
-        heaviest = w.argmax(0)
-        heaviest_p = p[heaviest]
-        p, labels = where(counts, p, heaviest_p), where(counts, labels, labels[heaviest])
-
-    multiclass = rules.task == "multiclass"
-    y = _one_hot(labels, p) if multiclass else _in_float64(labels)
-    r = p - y
-    is_wrong = y.sum() < len(y) if multiclass else _leaves_the_range(y)  # a wrong index sets no class
-    if batch.weight is not None:
-        is_wrong |= (w.min() < 0) | ~is_squarable(_inner(w, w))
-    if not rules.from_logits:
-        is_wrong |= _leaves_the_range(p)
-    if multiclass and not rules.from_logits:
-        is_wrong |= _largest_size(r.sum(1)) > SUM_SLACK
-
-    # Shifting by one row makes the covariance of a constant forecast exactly 0. A light row could be far from the rest.
+        heaviest = r_p_y[:, w.argmax(0)]
+        r_p_y = where(w != 0, r_p_y, heaviest)
+    findings = list(_findings(r_p_y, w, rules, options))
+    occurs = r_p_y[2].any(0) if options.average == "macro" else None
     if w is None:
-        brier, removed = _errors(p - p[:1], y, r, options)
+        brier, covariance, distinct_pairs = _means(r_p_y, options)
     else:
-        brier, removed = _weighted_errors(p - heaviest_p, y - y[heaviest], r, w / w.sum(), options)
-    brier = nan_where(is_wrong, brier)
-    return {"pccc": to_tensor(at_least(removed / denominator(brier, removed), -1)), "brier": to_tensor(brier)}
+        brier, covariance, distinct_pairs = _weighted_means(r_p_y, heaviest, _shares(w, r_p_y[2], rules), options)
+    if findings:
+        brier = nan_where(functools.reduce(operator.or_, findings), brier)
+
+    # These are the ratio and the bounds of `estimate.scores`, with both its terms times half the share of pairs.
+    pairs = distinct_pairs if options.estimator == "u" else distinct_pairs * 0 + 1
+    pccc = at_least(covariance / at_least(_plus_half_product(covariance, brier, pairs), 0), -1)
+    if occurs is not None:
+        is_defined = pccc == pccc
+        pccc = nan_where(~(is_defined & occurs).any(), mean_over(where(is_defined, pccc, 0), occurs))
+        brier = mean_over(brier, occurs)
+    elif options.average == "micro" and not options.pooled:
+        brier = brier / batch.coding.classes
+    return {"pccc": to_tensor(pccc), "brier": to_tensor(brier)}
 
 
-def _rows(batch: Batch, rules: Rules) -> tuple[Any, Any, Any]:
-    """Return the probabilities, labels and weights. On the CPU they are NumPy arrays, whose calls are far cheaper."""
-    p, labels, w = batch.preds.double(), batch.target.long(), None if batch.weight is None else batch.weight.double()
-    if rules.from_logits:
-        p = p.softmax(1) if rules.task == "multiclass" else p.sigmoid()
-    return for_formulas(p), for_formulas(labels), None if w is None else for_formulas(w)
+def _stacked(preds: Tensor, labels: Any, rules: Rules) -> Any:
+    """Return the residuals, probabilities and label vectors as one array, so that one operation can serve them all."""
+    rows, classes = preds.shape
+    stack: Any
+    if isinstance(labels, Tensor):
+        stack = preds.new_empty(3, rows, classes, dtype=torch.float64)
+        _probabilities(preds, rules, out=stack[1])
+    else:  # NumPy is slow on short runs of adjacent numbers, so those of one class lie together
+        stack = np.empty((3, classes, rows)).swapaxes(1, 2)
+        stack[1] = _probabilities(preds, rules).numpy()
+    r, p, y = stack
+    if rules.task != "multiclass":
+        y[...] = labels
+    elif isinstance(labels, Tensor):
+        torch.eq(labels, torch.arange(classes, device=y.device), out=y)
+    else:
+        y[...] = (np.arange(classes)[:, None] == labels.T).T
+    library(r).subtract(p, y, out=r)
+    return stack
 
 
-def _errors(p: Any, y: Any, r: Any, options: Options) -> tuple[Any, Any]:
-    """Return the Brier score, and by how much the chance error exceeds it. `p` may be shifted."""
-    rows = len(p)
-    products = _inner(p, y - y.mean(0))
-    return _inner(r, r) / rows, products * (2 / (rows - 1 if options.estimator == "u" else rows))
+def _probabilities(preds: Tensor, rules: Rules, out: Tensor | None = None) -> Tensor:
+    if not rules.from_logits:
+        return preds.double() if out is None else out.copy_(preds)
+    logits = preds.double()
+    return torch.softmax(logits, 1, out=out) if rules.task == "multiclass" else torch.sigmoid(logits, out=out)
 
 
-def _weighted_errors(p: Any, y: Any, r: Any, shares: Any, options: Options) -> tuple[Any, Any]:
-    """Do as `_errors`. The shares sum to 1 only nearly, so the labels must come shifted too."""
-    covariance = _inner(p * shares, y - shares.T @ y)
-    distinct_pairs = 1 - _inner(shares, shares)
-    removed = 2 * covariance / distinct_pairs if options.estimator == "u" else 2 * covariance
-    return _inner(r * shares, r), nan_where(distinct_pairs <= 0, removed)
+def _weights(weight: Tensor | None, labels: Any, rules: Rules) -> Any:
+    """Return a column that is 0 for the rows that do not count, or None if each counts once."""
+    is_kept = None if rules.ignored_code is None else labels != rules.ignored_code
+    if weight is None:
+        return None if is_kept is None else is_kept.view(library(is_kept).uint8)
+    w = for_formulas(as_real(weight))
+    return w if is_kept is None else where(is_kept, w, 0)
 
 
-def _one_hot(labels: Any, like: Any) -> Any:
-    if isinstance(like, Tensor):
-        return torch.eq(labels, torch.arange(like.shape[1], device=like.device), out=torch.empty_like(like))
-    return np.equal(labels, np.arange(like.shape[1]), out=np.empty_like(like))
+def _findings(r_p_y: Any, w: Any, rules: Rules, options: Options) -> Iterator[Any]:
+    """Yield whether the rows have each kind of fault that would not make every result NaN by itself."""
+    r, p, y = r_p_y
+    if rules.task != "multiclass":
+        yield _leaves_the_range(y)
+    elif w is None:
+        yield y.sum() < len(y)  # a wrong index sets no class
+    if w is not None and w.itemsize == 8:  # the square of a narrower number always fits
+        yield ~is_squarable(_inner(w, w))
+    if not rules.from_logits:
+        yield _leaves_the_range(p)
+    if not rules.from_logits and rules.task == "multiclass":
+        yield _largest_size(r.sum(1)) > SUM_SLACK
+    if options.average != "micro" and not (rules.from_logits and rules.task == "multiclass"):
+        yield library(p).isnan(p.sum())
 
 
-def _in_float64(values: Any) -> Any:
-    return values.double() if isinstance(values, Tensor) else values.astype(np.float64)
+def _shares(w: Any, y: Any, rules: Rules) -> Any:
+    """Return each row's share of the weight in float64. A wrong weight or class index makes it NaN."""
+    w = w / y.sum(1)[:, None] if rules.task == "multiclass" else library(w).asarray(w, dtype=y.dtype)
+    w = _nan_unless_above(w, _JUST_BELOW_ZERO)
+    return w / w.sum()
+
+
+def _means(r_p_y: Any, options: Options) -> _Means:
+    """Shifting by one row makes the covariance of a constant forecast exactly 0."""
+    r, p, y = r_p_y
+    rows = len(r)
+    return _Means(_products(r, r, options) / rows, _products(p - p[:1], y - _mean(y), options) / rows, 1 - 1 / rows)
+
+
+def _weighted_means(r_p_y: Any, heaviest: Any, shares: Any, options: Options) -> _Means:
+    """A light row could lie too far out to shift by. The shares sum to 1 only nearly, so `y` is shifted too."""
+    r, y, p_y = r_p_y[0], r_p_y[2], r_p_y[1:]
+    p_y -= heaviest[1:]
+    y -= shares.T @ y
+    weighted = r_p_y[:2] * shares
+    distinct_pairs = _nan_unless_above(1 - _inner(shares, shares), 0)
+    return _Means(_products(weighted[0], r, options), _products(weighted[1], y, options), distinct_pairs)
+
+
+def _products(a: Any, b: Any, options: Options) -> Any:
+    """Return Σ a·b over the rows, and for a micro average over the classes too."""
+    if options.average == "micro":
+        return _inner(a, b)
+    return (a * b).sum(0) if isinstance(a, Tensor) else np.einsum("ij,ij->j", a, b)
 
 
 def _inner(a: Any, b: Any) -> Any:
-    return a.reshape(-1).dot(b.reshape(-1))
+    return a.ravel().dot(b.ravel()) if isinstance(a, Tensor) else a.ravel("F").dot(b.ravel("F"))
+
+
+def _mean(values: Any) -> Any:
+    return values.mean(0) if isinstance(values, Tensor) else values.sum(0) / len(values)
+
+
+def _plus_half_product(a: Any, b: Any, c: Any) -> Any:
+    return a.addcmul(b, c, value=0.5) if isinstance(c, Tensor) else a + b * (c / 2)
+
+
+def _nan_unless_above(values: Any, bound: float) -> Any:
+    if isinstance(values, Tensor):
+        return torch.threshold(values, bound, math.nan)
+    return where(values > bound, values, math.nan)
 
 
 def _largest_size(values: Any) -> Any:
