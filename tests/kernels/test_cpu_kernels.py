@@ -81,6 +81,18 @@ def test_the_exponential_is_within_two_units_in_the_last_place(numba, dtype, low
     np.testing.assert_allclose(found[5:], np.exp(x[5:].astype(dtype).astype(np.longdouble)), 2 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("dtype", "largest"), [(np.float32, 60), (np.float64, 40)])
+def test_the_smaller_side_of_the_sigmoid_is_within_two_units_in_the_last_place(numba, dtype, largest):
+    from torch_pccc._kernels.cpu.vector_math import packed_sigmoid, unpacked_sigmoid
+
+    x = np.concatenate([np.linspace(-largest, largest, 40_001), np.logspace(-30, 0, 200)]).astype(dtype)
+    smaller_side = 1 / (1 + np.exp(abs(x.astype(np.longdouble))))
+    found = applied(numba, packed_sigmoid, x)
+    np.testing.assert_allclose(found, np.where(x > 0, -smaller_side, smaller_side), 2 * np.finfo(dtype).eps)
+    extremes = applied(numba, packed_sigmoid, np.array([-np.inf, -1e30, -0.0, 1e30, np.inf, np.nan], dtype))
+    np.testing.assert_array_equal(applied(numba, unpacked_sigmoid, extremes.astype(float)), [0, 0, 0.5, 1, 1, np.nan])
+
+
 def test_the_logarithms_keep_their_relative_precision(numba):
     from torch_pccc._kernels.cpu.vector_math import log, log1p
 

@@ -145,6 +145,18 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
     return vector.dtype(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
 
 
+@intrinsic
+def floor(_: Any, vector: Any) -> Any:
+    """Round reals down."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+        name = f"llvm.floor.v{LANES}{kind.element.intrinsic_name}"
+        return builder.call(builder.module.declare_intrinsic(name, (), ir.FunctionType(kind, [kind])), args)
+
+    return vector(vector), emit
+
+
 def _half(start: int) -> Callable[..., Any]:
     """Return a function that gives half of a vector's lanes, followed by zeros."""
 
@@ -207,6 +219,12 @@ def bits_of(_: Any, mask: Any) -> Any:
 def all_of(mask: Vector) -> bool:
     """Whether every lane is set."""
     return bits_of(mask) == 2**LANES - 1  # type: ignore[no-any-return]
+
+
+@inlined
+def one_where(mask: Vector) -> Vector:
+    """Return 1 and 0 in float64."""
+    return where(mask, spread(1.0), 0)
 
 
 @inlined
