@@ -161,7 +161,7 @@ def _by_class(job: Job, inputs: Inputs, tile: Tile, out: Pointer, lines: Pointer
             residual = where(is_label, p - 1, p)
             weighted = weight * residual
             r_sum, rr = r_sum + weighted, rr + weighted * residual
-            y_sum, ry = where(is_label, y_sum + weight, y_sum), where(is_label, ry + weighted, ry)
+            y_sum, ry = y_sum + where(is_label, weight, 0), ry + where(is_label, weighted, 0)
         out[job.at_r + k] += total(r_sum)
         out[job.at_y + k] += total(y_sum)
         if not job.cost_map:
@@ -183,9 +183,11 @@ def _activate_by_class(job: Job, inputs: Inputs, tile: Tile, w: Pointer, scales:
         least = most = load(values, i)
         for k in range(1, classes):
             least, most = smaller(load(values, k * pitch + i), least), larger(load(values, k * pitch + i), most)
+        # Choosing between 0 and what is stored would compile to a masked store, which AMD's processors do slowly.
+        low, high = where(counts, least - np.inf, 0), where(counts, most, 0)  # NaN then becomes −∞, and is refused
         for k in range(classes):
             value = load(values, k * pitch + i)
-            value = where(counts, exp(value - most) if inputs.logits else value, 0)
+            value = where(counts, exp(value - most), 0) if inputs.logits else smaller(larger(value, low), high)
             store(values, k * pitch + i, value)
             summed += converted(value, np.float64)
         if inputs.logits:

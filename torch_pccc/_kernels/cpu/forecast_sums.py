@@ -33,6 +33,7 @@ from torch_pccc._kernels.cpu.vectors import (
     lane,
     larger,
     largest,
+    one_where,
     smaller,
     smallest,
     spread,
@@ -96,7 +97,7 @@ def _count_positions(job: Job, length: int, out: Pointer, w: Pointer, seen: Poin
     for i in range(0, length, LANES):
         most = larger(load(w, i), load(seen, i)) if column else load(w, i)
         store(seen, i, most)
-        positions = where(most > 0, positions + 1, positions)
+        positions += one_where(most > 0)
     if column == columns - 1:
         out[job.at_positions] += total(positions)
 

@@ -21,6 +21,7 @@ from torch_pccc._kernels.cpu.tiles import (
     Inputs,
     Tile,
     along_positions,
+    are_weights,
     in_whole_vectors,
     offset_of,
     preds_along_positions,
@@ -38,6 +39,7 @@ from torch_pccc._kernels.cpu.vectors import (
     lane,
     lanes,
     larger,
+    one_where,
     second_half,
     smaller,
     spread,
@@ -95,7 +97,7 @@ def _with_weighted(inputs: Inputs, s: _Sums, p: Vector, y: Vector, w: Vector, co
     """Add entries that are already 0 where they have no weight. Their counting may be left to the caller."""
     r = p - y
     wr, wy = w * r, w * y
-    counted, weight, ww = (where(w > 0, s.counted + 1, s.counted), s.w + w, s.ww + w * w) if counts else s[:3]
+    counted, weight, ww = (s.counted + one_where(w > 0), s.w + w, s.ww + w * w) if counts else s[:3]
     least, most = _extremes(inputs, s, p, y, True)
     y_sum = s.y + wy
     yy = y_sum if is_integer(inputs.target.kind) else s.yy + wy * y
@@ -209,7 +211,7 @@ def _activate_label(inputs: Inputs, tile: Tile, k: int, values: Pointer) -> None
 def _count_above_zero(line: Pointer, length: int) -> float:
     count = spread(0.0)
     for i in range(0, length, LANES):
-        count = where(load(line, i) > 0, count + 1, count)
+        count += one_where(load(line, i) > 0)
     return total(count)  # type: ignore[no-any-return]
 
 
@@ -269,8 +271,8 @@ def _weigh_positions(
     for i in range(0, tile.length, LANES):
         w = along_positions(inputs.weight, tile, i, 0)
         store(line, i, w)
-        fine &= (w >= 0) & (w < np.inf)
-        count, w_sum, ww_sum = where(w > 0, count + 1, count), w_sum + w, ww_sum + w * w
+        fine &= are_weights(w)
+        count, w_sum, ww_sum = count + one_where(w > 0), w_sum + w, ww_sum + w * w
     if job.fold > 1:
         for i in range(tile.length):
             for k in range(0, job.classes, LANES):
@@ -306,6 +308,7 @@ def _add_columns(
     pitch, weight_pitch, fine = in_whole_vectors(fold * classes), _weight_pitch(job), True
     if inputs.logits:
         _activate_rows(job, inputs, tile, values)
+    ahead = 0  # this tile is read down its columns, but memory fetches the next more quickly in its own order
     for column in range(0, fold * classes, LANES):
         sums, weights_are_fine = _no_sums(), spread(True)
         for row, i in enumerate(range(0, tile.length, fold)):
@@ -316,8 +319,9 @@ def _add_columns(
             if inputs.logits:
                 p = unpacked_sigmoid(load(values, row * pitch + column))
             else:
-                read_ahead(preds, at_preds, tile.length * preds.inner_step * preds.itemsize)
-                read_ahead(target, at_target, tile.length * target.inner_step * target.itemsize)
+                read_ahead(preds, offset_of(preds, tile, tile.length, ahead), 0)
+                read_ahead(target, offset_of(target, tile, tile.length, ahead), 0)
+                ahead += LANES
                 p = converted(load_like(values, preds.kind, preds.address, at_preds, 1, count), np.float64)
             y = load_as_float64(target.kind, target.address, at_target, 1, count)
             if by_label:

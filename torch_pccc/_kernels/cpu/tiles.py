@@ -10,7 +10,18 @@ import numpy as np
 from torch_pccc._kernels.cpu.compiler import LANES, inlined, shared
 from torch_pccc._kernels.cpu.job import UNKNOWN, Job, Known
 from torch_pccc._kernels.cpu.memory import Array, Pointer, advanced, load_as_float64, load_like, prefetch, store
-from torch_pccc._kernels.cpu.vectors import Vector, all_of, converted, lanes, larger, largest, spread, total, where
+from torch_pccc._kernels.cpu.vectors import (
+    Vector,
+    all_of,
+    converted,
+    lanes,
+    larger,
+    largest,
+    one_where,
+    spread,
+    total,
+    where,
+)
 
 # How far ahead, in bytes, memory is asked for what will be read next.
 AHEAD = 2048
@@ -140,11 +151,17 @@ def weights_along_positions(weight: Source, tile: Tile, position: int, class_ind
 
 
 @inlined
+def are_weights(w: Vector) -> Vector:
+    """Return which weights a pass may take. LLVM would turn a comparison with infinity into slow tests of bits."""
+    return (w >= 0) & (w < 1e308)
+
+
+@inlined
 def weighed(job: Job, inputs: Inputs, y: Vector, w: Vector) -> tuple[Vector, Vector, Vector]:
     """Return labels and weights that are 0 where an entry does not count, and which weights are fine."""
     if inputs.ignores:
         w = where(y == job.ignore, 0, w)
-    return where(w > 0, y, 0), w, (w >= 0) & (w < np.inf) if inputs.weight.itemsize else spread(True)
+    return where(w > 0, y, 0), w, are_weights(w) if inputs.weight.itemsize else spread(True)
 
 
 @inlined
@@ -164,19 +181,25 @@ def read_class_indices(
         fine &= is_weight & is_in_range & is_whole
         store(y_line, i, y)
         store(w_line, i, w)
-        count, weights, squares = where(w > 0, count + 1, count), weights + w, squares + w * w
+        count, weights, squares = count + one_where(w > 0), weights + w, squares + w * w
     return all_of(fine), total(count), total(weights), total(squares)
 
 
 @inlined
 def read_classes(job: Job, inputs: Inputs, tile: Tile, values: Pointer) -> None:
     """Copy a tile's predictions, so that each class has a run of whole vectors."""
-    preds, pitch = inputs.preds, in_whole_vectors(job.width)
+    preds, pitch, whole = inputs.preds, in_whole_vectors(job.width), tile.length & -LANES
     next_tile = job.width * preds.inner_step * preds.itemsize
+    # Memory fetches the next tile most quickly in its own order.
+    class_ahead, inner_ahead = (pitch, 1) if preds.class_step == 1 else (preds.class_step, preds.inner_step)
     for k in range(job.classes):
-        for i in range(0, tile.length, LANES):
-            read_ahead(preds, offset_of(preds, tile, i, k), next_tile)
-            store(values, k * pitch + i, preds_along_positions(values, preds, tile, i, k))
+        start, ahead = offset_of(preds, tile, 0, k), offset_of(preds, tile, 0, 0) + k * class_ahead
+        for i in range(0, whole, LANES):  # with the last, short vector in it, this loop would run out of registers
+            read_ahead(preds, ahead + i * inner_ahead, next_tile)
+            at = start + i * preds.inner_step
+            store(values, k * pitch + i, load_like(values, preds.kind, preds.address, at, preds.inner_step, LANES))
+        if whole < tile.length:
+            store(values, k * pitch + whole, preds_along_positions(values, preds, tile, whole, k))
 
 
 @inlined
