@@ -55,6 +55,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", 0)
         # Each specialised pass takes seconds to compile. The heavy tests run them on small batches too.
         monkeypatch.setattr("torch_pccc._kernels.cpu.plan.LEAST_SPECIALISED", 2**14)
+        monkeypatch.setattr("torch_pccc._kernels.requests.LEAST_FITTED_COLUMNS", 1)
         yield
         assert not [name for name, family in dispatch.FAMILIES.items() if family.broken]
 

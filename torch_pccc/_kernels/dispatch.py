@@ -17,7 +17,8 @@ from torch_pccc._input.tracing import is_real_memory, needs_gradient, only_opera
 from torch_pccc._kernels import requests
 from torch_pccc._shortcut import Replaceable
 from torch_pccc._statistics.agreement.tricks import two_outcomes
-from torch_pccc._statistics.calibration import histogram_state
+from torch_pccc._statistics.calibration import histogram_state, logistic
+from torch_pccc._statistics.calibration.formulas import isotonic_blocks
 from torch_pccc._statistics.ranking import formulas, one_against_rest, rows, table
 
 # Work is counted in elements of a plain sum, of which the definition does about 10⁹ a second. Counting work and not
@@ -95,6 +96,8 @@ def offer_kernels() -> None:
     _offer(statistic_state.headline_of, requests.for_headline, cpu="cpu.replay", cuda="cuda.replay")
     _offer(histogram_state.add_batch, requests.for_forecasts, cpu="cpu.calibration")
     _offer(histogram_state.forecasts_adder, requests.without_adding(requests.for_forecasts), cpu="cpu.calibration")
+    _offer(logistic.score_and_information, requests.for_regression, cpu="cpu.calibration")
+    _offer(isotonic_blocks, requests.for_regression, cpu="cpu.calibration")
     _offer(rows.mark, requests.for_streamed_marks, cpu="cpu.ranking")
     _offer(rows.mark_whole_input, requests.for_class_marks, cpu="cpu.ranking")
     _offer(one_against_rest.pairs_between_events, requests.for_class_pairs, cpu="cpu.ranking")

@@ -16,6 +16,7 @@ _WORK_OF_A_SORTED_ROW = 8
 # On a GPU the formula is some 60 launches, which take as long as this many elements do on the CPU.
 _WORK_OF_A_FORMULA = 2**19
 _MOST_REPLAYED_CLASSES = 2**11
+LEAST_FITTED_COLUMNS = 2**13
 
 
 class Request(NamedTuple):
@@ -54,6 +55,11 @@ def for_forecasts(accumulator: Any, state: Tensor | None, batch: Batch) -> Reque
         return None
     work = batch.size + batch.target.numel() * 4 * _WORK_OF_A_SORTED_ROW
     return Request((state, batch.preds, batch.target, batch.weight), work)
+
+
+def for_regression(column: Any, *_: Any) -> Request | None:
+    """A stream's table is shorter than this, so its fits have the same last digits on every rank."""
+    return Request((), column.size * _WORK_OF_A_SORTED_ROW) if column.size >= LEAST_FITTED_COLUMNS else None
 
 
 def for_streamed_marks(batch: Batch, options: Any) -> Request | None:

@@ -1,17 +1,19 @@
-"""Choosing the fused pass of calibration for a batch that makes one binary problem."""
+"""Choosing the fused passes of calibration, for a batch that makes one binary problem and for its table."""
 
 import functools
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from torch_pccc._input.batch import Batch
-from torch_pccc._kernels.cpu import forecast_sums, team
+from torch_pccc._kernels.cpu import fit_passes, forecast_sums, team
 from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, readable_walk, width_by_class
 from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, forms_of
 from torch_pccc._state.accumulator import Adder
 from torch_pccc._statistics.calibration.histogram_state import CELL_ORIGIN, CELLS, LOGIT_RANGE, CalibrationAccumulator
-from torch_pccc._statistics.calibration.logistic import EDGE
+from torch_pccc._statistics.calibration.logistic import EDGE, Fit, Vector
 
 # A forecast costs as much as this many elements of a plain sum.
 _WORK_OF_A_FORECAST = 16
@@ -31,6 +33,20 @@ def forecasts_adder(accumulator: CalibrationAccumulator, batch: Batch) -> Adder 
     """Return the pass for batches of this one's form, unless its layout does not fit."""
     plan = _plan(accumulator, forms_of(batch))
     return None if plan is None else plan.add
+
+
+def score_and_information(logits: Vector, w: Vector, wy: Vector, fit: Fit, free_slope: bool) -> tuple[Vector, Vector]:
+    """Return the gradient and curvature of a logistic regression."""
+    arguments: list[Any] = [*map(np.ascontiguousarray, (logits, w, wy)), *map(float, fit[:3])]
+    residuals, residual_moments, variances, moments, squares = fit_passes.logistic_sums(*arguments)
+    if not free_slope:
+        residual_moments = moments = squares = 0
+    return np.array([residuals, residual_moments]), np.array([[variances, moments], [moments, squares]])
+
+
+def isotonic_blocks(w: Vector, wy: Vector) -> tuple[Vector, Vector]:
+    """Return the sums of each block of the isotonic fit."""
+    return fit_passes.isotonic_blocks(np.ascontiguousarray(w), np.ascontiguousarray(wy))
 
 
 @functools.lru_cache(maxsize=1024)

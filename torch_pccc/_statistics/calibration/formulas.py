@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torch_pccc._shortcut import Replaceable
 from torch_pccc._state.arithmetic import ratio
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.agreement import estimate
@@ -67,18 +68,25 @@ def expected_calibration_error(w: Any, wp: Any, wy: Any) -> Any:
     return ratio(abs(wp - wy).sum(-1), total, total > 0)
 
 
+@Replaceable
+def isotonic_blocks(w: Vector, wy: Vector) -> tuple[Vector, Vector]:
+    """Return Σw and Σw·y for each run of columns in which the isotonic fit is constant."""
+    # SciPy's optimisers take half a second to import, which a program without calibration should not pay.
+    from scipy.optimize import isotonic_regression
+
+    firsts = isotonic_regression(wy / w, weights=w).blocks[:-1]
+    return np.add.reduceat(w, firsts), np.add.reduceat(wy, firsts)
+
+
 def judged(table: Outcomes) -> Judged:
     """Return the statistics of one binary problem."""
     if not len(table.w):
         nothing = Fit(math.nan, math.nan)
         fits = {"slope": nothing, "intercept": nothing}
         return Judged(dict.fromkeys(FIELDS, math.nan), fits, np.float64(0), table)
-    # SciPy's optimisers take half a second to import, which a program without calibration should not pay.
-    from scipy.optimize import isotonic_regression
-
-    blocks = isotonic_regression(table.wy / table.w, weights=table.w).blocks
-    block_w, block_wy = (np.add.reduceat(values, blocks[:-1]) for values in (table.w, table.wy))
-    frequency, w, events, expected = block_wy / block_w, block_w.sum(), block_wy.sum(), (table.w * table.p).sum()
+    block_w, block_wy = isotonic_blocks(table.w, table.wy)
+    frequency, w, events = block_wy / block_w, block_w.sum(), block_wy.sum()
+    expected = np.einsum("i,i", table.w, table.p)
     explained = (frequency * block_wy).sum()  # Σw·q·y, which for the isotonic fit q is also Σw·q²
 
     brier = table.rr / w

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torch_pccc._shortcut import Replaceable
+
 type Vector = NDArray[np.float64]
 
 # Forecasts are kept this far from 0 and 1, where the logit is infinite.
@@ -89,7 +91,7 @@ def _newton(logits: Vector, w: Vector, wy: Vector, start: Fit, free_slope: bool)
 
     for _ in range(200):
         fit = Fit(coefficients[0], coefficients[1], centre)
-        score, information = _score_and_information(logits, w, wy, fit, free_slope)
+        score, information = score_and_information(logits, w, wy, fit, free_slope)
         # The likelihood is concave, so a score that points well back means that the last step went too far.
         if step @ score < -0.5 * step @ information @ step and not step_is_small():
             step = step / 2
@@ -112,8 +114,12 @@ def _newton(logits: Vector, w: Vector, wy: Vector, start: Fit, free_slope: bool)
     return Fit(math.nan, math.nan)
 
 
-def _score_and_information(logits: Vector, w: Vector, wy: Vector, fit: Fit, free_slope: bool) -> tuple[Vector, Vector]:
-    """Each piece is reckoned from the outcome that the fit finds less likely, since 1 − p would lose its digits."""
+@Replaceable
+def score_and_information(logits: Vector, w: Vector, wy: Vector, fit: Fit, free_slope: bool) -> tuple[Vector, Vector]:
+    """Return the likelihood's gradient and curvature at a fit. The entries of a slope that is held are 0.
+
+    Each piece is reckoned from the outcome that the fit finds less likely, since 1 − p would lose its digits.
+    """
     score, information = np.zeros(2), np.zeros((2, 2))
     crossing = int(logits.searchsorted(fit.centre - np.divide(fit.intercept, fit.slope)))
     for start, end in pairwise(sorted({*range(0, len(logits), _PIECE), crossing, len(logits)})):

@@ -1,0 +1,54 @@
+"""The fused passes that fit a table of forecasts: a step of logistic regression, and isotonic regression."""
+
+import numpy as np
+
+from torch_pccc._kernels.cpu.compiler import LANES, kernel
+from torch_pccc._kernels.cpu.memory import Array, load_some, pointer_to
+from torch_pccc._kernels.cpu.vector_math import exp
+from torch_pccc._kernels.cpu.vectors import smaller, spread, total, where
+
+
+@kernel
+def logistic_sums(
+    logits: Array, w: Array, wy: Array, intercept: float, slope: float, centre: float
+) -> tuple[float, ...]:
+    """Return the residuals' sums with 1 and x, and the variances' sums with 1, x and x², where x = logit − centre."""
+    residuals = residual_moments = variances = moments = squares = spread(0.0)
+    for i in range(0, len(logits), LANES):
+        left = len(logits) - i
+        x = load_some(pointer_to(logits), i, 1, left) - centre
+        weight, events = load_some(pointer_to(w), i, 1, left), load_some(pointer_to(wy), i, 1, left)
+        fitted_logit = x * slope + intercept
+        power = exp(smaller(fitted_logit, 0 - fitted_logit))
+        less_likely = power / (1 + power)
+        expected = weight * less_likely
+        residual = where(fitted_logit > 0, expected - (weight - events), events - expected)
+        variance = expected - expected * less_likely
+        residuals, residual_moments = residuals + residual, residual_moments + residual * x
+        variances, moments, squares = variances + variance, moments + variance * x, squares + variance * x * x
+    return total(residuals), total(residual_moments), total(variances), total(moments), total(squares)
+
+
+@kernel
+def isotonic_blocks(w: Array, wy: Array) -> tuple[Array, Array]:
+    """Pool neighbouring columns until their frequencies rise, and return the sums of the blocks."""
+    block_w, block_wy = np.empty(len(w)), np.empty(len(w))
+    # Most columns join the one before. Pooling those first needs no branch that the processor could mispredict.
+    last = np.uint64(0)
+    block_w[0] = weight = w[0]
+    block_wy[0] = events = wy[0]
+    for i in range(1, len(w)):
+        rises = wy[i] * w[i - 1] > wy[i - 1] * w[i]
+        last += np.uint64(rises)
+        weight, events = weight * (1.0 - rises) + w[i], events * (1.0 - rises) + wy[i]
+        block_w[last], block_wy[last] = weight, events
+
+    blocks = 0
+    for i in range(last + np.uint64(1)):
+        weight, events = block_w[i], block_wy[i]
+        while blocks and block_wy[blocks - 1] * weight >= events * block_w[blocks - 1]:
+            blocks -= 1
+            weight, events = weight + block_w[blocks], events + block_wy[blocks]
+        block_w[blocks], block_wy[blocks] = weight, events
+        blocks += 1
+    return block_w[:blocks], block_wy[:blocks]
