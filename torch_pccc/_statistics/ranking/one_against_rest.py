@@ -20,10 +20,11 @@ from torch_pccc._statistics.ranking.table import tabulate
 
 # Scores in one group of classes, which should stay in the cache.
 _GROUP = 2**18
-# Beyond this many events of a class, and this share of the rows, its full table is the quicker way.
-_MANY_EVENTS, _DENSE = 512, 1 / 24
+# A class's full table is the quicker way once it has more events than one of these numbers, at more than that share of
+# the rows. The second is where its events outgrow the cache.
+_DENSE = ((2**10, 1 / 8), (2**14, 1 / 24))
 # A table with weights takes a far slower sort.
-_MANY_WEIGHTED_EVENTS = 2**13
+_DENSE_WITH_WEIGHTS = ((2**13, 1 / 8), (2**14, 1 / 24))
 
 type Matrix = NDArray[Any]
 
@@ -34,12 +35,13 @@ def pairs_by_class(rows: Rows) -> tuple[Pairs, Matrix]:
     classes, length = rows.scores.shape
     if not length:
         return count_pairs(np.zeros((2, classes, 1), np.int64)), np.full(classes, np.nan)
-    step = max(1, _GROUP // length)
-    if step >= classes:
+    threads = threads_for(classes * length, _GROUP)
+    number = min(classes, threads * math.ceil(classes * length / _GROUP / threads))  # equally many for each thread
+    if number == 1:
         *sums, thresholds = _of_group(rows)
     else:
-        groups = [Rows(*(tensor[start : start + step] for tensor in rows)) for start in range(0, classes, step)]
-        found = map_on_threads(_of_group, groups, threads_for(classes * length, _GROUP))
+        groups = [Rows(*group) for group in zip(*(tensor.tensor_split(number) for tensor in rows), strict=True)]
+        found = map_on_threads(_of_group, groups, threads)
         *sums, thresholds = (np.concatenate(column) for column in zip(*found, strict=True))
     return Pairs(*sums), thresholds
 
@@ -47,8 +49,8 @@ def pairs_by_class(rows: Rows) -> tuple[Pairs, Matrix]:
 def _of_group(rows: Rows) -> list[Matrix]:
     scores, marks = rows.scores.contiguous().numpy(), rows.marks.contiguous().numpy()
     places = np.flatnonzero(marks > 0)
-    many_events = _MANY_WEIGHTED_EVENTS if rows.weighted else _MANY_EVENTS
-    if len(places) > max(many_events * len(marks), _DENSE * marks.size):
+    limits = _DENSE_WITH_WEIGHTS if rows.weighted else _DENSE
+    if any(len(places) > max(events * len(marks), share * marks.size) for events, share in limits):
         each = (_of_one_class(Rows(*map(torch.from_numpy, pair))) for pair in zip(scores, marks, strict=True))
         return [np.array(column) for column in zip(*each, strict=True)]
     return pairs_between_events(scores, marks, places)
