@@ -90,6 +90,22 @@ def test_narrow_input_in_any_batches_is_scored_as_given(task, classes, logits, d
         close(values[0], oracle.ece(p[:size], y[:size], task, from_logits=logits))
 
 
+@pytest.mark.parametrize("label", [1, 0.3])
+@pytest.mark.parametrize("rows", [7, 9000, 300_000])
+def test_the_recalibrated_pccc_of_a_constant_label_is_undefined_under_any_weights(rows, label):
+    for seed in range(6):
+        p, w = np.random.default_rng(seed).random((2, rows))
+        w = w if seed else np.full(rows, 0.1)
+        assert calibration(p, np.full(rows, label), "binary", sample_weight=w).recalibrated_pccc.isnan()
+
+
+def test_tiny_weights_at_a_threshold_do_not_hide_it():
+    p, w = np.linspace(0.01, 0.99, 100), np.ones(100)
+    w[49:51] = 1e-170
+    record = calibration(p, p > 0.5, "binary", sample_weight=w)
+    close([record.recalibrated_pccc, record.miscalibration], [1, np.average((p - (p > 0.5)) ** 2, weights=w)])
+
+
 def test_a_million_forecasts_are_fitted_as_exactly_as_a_few():
     rng = np.random.default_rng(0)
     x = rng.normal(-1, 2, 200_000)

@@ -44,8 +44,8 @@ def score_and_information(logits: Vector, w: Vector, wy: Vector, fit: Fit, free_
     return np.array([residuals, residual_moments]), np.array([[variances, moments], [moments, squares]])
 
 
-def isotonic_blocks(w: Vector, wy: Vector) -> tuple[Vector, Vector]:
-    """Return the sums of each block of the isotonic fit."""
+def isotonic_blocks(w: Vector, wy: Vector) -> Any:
+    """Return the first column of each block of the isotonic fit."""
     return fit_passes.isotonic_blocks(np.ascontiguousarray(w), np.ascontiguousarray(wy))
 
 

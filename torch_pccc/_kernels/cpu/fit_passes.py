@@ -30,25 +30,24 @@ def logistic_sums(
 
 
 @kernel
-def isotonic_blocks(w: Array, wy: Array) -> tuple[Array, Array]:
-    """Pool neighbouring columns until their frequencies rise, and return the sums of the blocks."""
-    block_w, block_wy = np.empty(len(w)), np.empty(len(w))
+def isotonic_blocks(w: Array, wy: Array) -> Array:
+    """Pool neighbouring columns until their frequencies rise, and return the first column of each block."""
+    block_w, block_wy, ends = np.empty(len(w)), np.empty(len(w)), np.empty(len(w), np.int64)
     # Most columns join the one before. Pooling those first needs no branch that the processor could mispredict.
-    last = np.uint64(0)
-    block_w[0] = weight = w[0]
-    block_wy[0] = events = wy[0]
-    for i in range(1, len(w)):
-        rises = wy[i] * w[i - 1] > wy[i - 1] * w[i]
+    last, weight, events, previous = np.uint64(0), 0.0, 0.0, np.inf
+    for i in range(len(w)):
+        frequency = wy[i] / w[i]
+        rises, previous = frequency > previous, frequency
         last += np.uint64(rises)
         weight, events = weight * (1.0 - rises) + w[i], events * (1.0 - rises) + wy[i]
-        block_w[last], block_wy[last] = weight, events
+        block_w[last], block_wy[last], ends[last] = weight, events, i + 1
 
     blocks = 0
     for i in range(last + np.uint64(1)):
         weight, events = block_w[i], block_wy[i]
-        while blocks and block_wy[blocks - 1] * weight >= events * block_w[blocks - 1]:
+        while blocks and block_wy[blocks - 1] / block_w[blocks - 1] >= events / weight:
             blocks -= 1
             weight, events = weight + block_w[blocks], events + block_wy[blocks]
-        block_w[blocks], block_wy[blocks] = weight, events
+        block_w[blocks], block_wy[blocks], ends[blocks] = weight, events, ends[i]
         blocks += 1
-    return block_w[:blocks], block_wy[:blocks]
+    return np.append(0, ends[: blocks - 1])

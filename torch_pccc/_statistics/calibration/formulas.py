@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_pccc._shortcut import Replaceable
-from torch_pccc._state.arithmetic import ratio
+from torch_pccc._state.arithmetic import RESIDUE, ratio
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.agreement import estimate
 from torch_pccc._statistics.agreement.options import Options
@@ -69,13 +69,12 @@ def expected_calibration_error(w: Any, wp: Any, wy: Any) -> Any:
 
 
 @Replaceable
-def isotonic_blocks(w: Vector, wy: Vector) -> tuple[Vector, Vector]:
-    """Return Σw and Σw·y for each run of columns in which the isotonic fit is constant."""
+def isotonic_blocks(w: Vector, wy: Vector) -> Any:
+    """Return the first column of each run in which the isotonic fit is constant."""
     # SciPy's optimisers take half a second to import, which a program without calibration should not pay.
     from scipy.optimize import isotonic_regression
 
-    firsts = isotonic_regression(wy / w, weights=w).blocks[:-1]
-    return np.add.reduceat(w, firsts), np.add.reduceat(wy, firsts)
+    return isotonic_regression(wy / w, weights=w).blocks[:-1]
 
 
 def judged(table: Outcomes) -> Judged:
@@ -84,22 +83,24 @@ def judged(table: Outcomes) -> Judged:
         nothing = Fit(math.nan, math.nan)
         fits = {"slope": nothing, "intercept": nothing}
         return Judged(dict.fromkeys(FIELDS, math.nan), fits, np.float64(0), table)
-    block_w, block_wy = isotonic_blocks(table.w, table.wy)
+    firsts = isotonic_blocks(table.w, table.wy)
+    block_w, block_wy = (np.add.reduceat(values, firsts) for values in (table.w, table.wy))
     frequency, w, events = block_wy / block_w, block_w.sum(), block_wy.sum()
     expected = np.einsum("i,i", table.w, table.p)
     explained = (frequency * block_wy).sum()  # Σw·q·y, which for the isotonic fit q is also Σw·q²
+    unexplained = table.yy - explained if table.yy - explained > RESIDUE * table.yy else 0  # Σw·(q − y)²
 
     brier = table.rr / w
     uncertainty = max(table.yy / w - (events / w) ** 2, 0)
     # Pooling a histogram's forecasts can lose a little more than recalibration gains.
-    recalibrated = min(max(table.yy - explained, 0) / w, brier, uncertainty)
+    recalibrated = min(unexplained / w, brier, uncertainty)
     fits = logistic.fits(table.logit, table.w, table.wy)
     values = {
         "brier": brier,
         "miscalibration": brier - recalibrated,
         "discrimination": uncertainty - recalibrated,
         "uncertainty": uncertainty,
-        "recalibrated_pccc": _pccc_of_fit(table, w, events, explained),
+        "recalibrated_pccc": _pccc_of_fit(table, w, events, unexplained),
         "slope": fits["slope"].slope,
         "intercept": fits["intercept"].intercept,
         "observed_over_expected": events / expected,
@@ -107,10 +108,10 @@ def judged(table: Outcomes) -> Judged:
     return Judged(values, fits, expected, table)
 
 
-def _pccc_of_fit(table: Outcomes, w: float, events: float, explained: float) -> Any:
+def _pccc_of_fit(table: Outcomes, w: float, events: float, unexplained: float) -> Any:
     """Hand the sums of the isotonic fit q to the formula of P-CCC. Its residuals q − y sum to 0."""
     scalars = {"count": table.forecasts, "w": w, "ww": table.ww, "yy": table.yy}
-    scalars |= {"rr": max(table.yy - explained, 0), "ry": explained - table.yy}
+    scalars |= {"rr": unexplained, "ry": -unexplained}
     sums = Sums(**{name: np.float64(value) for name, value in scalars.items()}, r=np.zeros(1), y=np.array([events]))
     options = Options("micro", "u", None, pooled=True)
     return estimate.scores(estimate.moments(sums, options), options)["pccc"]
