@@ -351,6 +351,27 @@ def test_a_light_outlier_in_the_first_row_costs_a_step_no_digits():
     close(PCCC("binary")(p, y.long(), w), oracle.agreement(p, y, "binary", sample_weight=w)[0])
 
 
+def test_a_step_on_labels_of_one_class_is_exactly_0_however_a_device_rounds_their_mean(monkeypatch):
+    """CUDA multiplies a sum by 1 / n, and 49 times that is not 1."""
+    monkeypatch.setattr(one_step, "for_formulas", lambda tensor: tensor)
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", math.inf)
+    monkeypatch.setattr(torch.Tensor, "mean", lambda tensor, axis: tensor.sum(axis) * (1 / tensor.shape[axis]))
+    x, y = draw("binary", 49, logits=True)
+    assert PCCC("binary", from_logits=True)(x + 25, torch.ones_like(y)) == 0
+
+
+def test_a_step_leaves_out_rows_while_denormal_numbers_are_flushed(monkeypatch):
+    monkeypatch.setattr(dispatch, "WORK_BEFORE_COMPILING", math.inf)
+    (p, y), metric = draw("binary"), make("binary", ignore_index=-100)
+    y[3] = -100
+    torch.set_flush_denormal(True)
+    try:
+        value = metric(p, y)
+    finally:
+        torch.set_flush_denormal(False)
+    close(value, oracle.agreement(p, y, "binary", ignore_index=-100)[0])
+
+
 def test_a_step_is_nan_even_if_two_faults_of_one_row_would_cancel():
     preds = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.8, 0.1], [0, 0, 0]])
     assert PCCC("multiclass", 3)(preds, torch.tensor([0, 1, -100])).isnan()

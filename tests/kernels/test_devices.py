@@ -65,6 +65,13 @@ def test_the_capture_of_an_update_inside_a_transform_is_refused(monkeypatch):
         torch.func.grad(lambda preds: metric(preds, y))(p)
 
 
+@every_variant
+def test_a_weighted_step_stays_on_its_device_whatever_the_default_one_is(v):
+    metric, batch = v.new().to("meta"), [tensor.to("meta") for tensor in (*v.data(), weights(24))]
+    with torch.device("cpu"):
+        assert metric(*batch).is_meta
+
+
 def test_grouped_intervals_read_nothing_back():
     metric = make("multiclass", 5000, confidence=0.95, from_logits=True)
     assert metric(meta(8, 5000, 3), meta(8, 3, dtype=torch.int64)).is_meta

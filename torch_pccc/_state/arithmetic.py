@@ -41,6 +41,11 @@ def to_tensors(values: dict[str, Any]) -> dict[str, Tensor]:
     return {name: to_tensor(value) for name, value in values.items()}
 
 
+def in_float64(array: Array) -> Any:
+    """Widen an array where it is. `torch.asarray` would move it to the default device."""
+    return array.double() if isinstance(array, Tensor) else np.asarray(array, np.float64)
+
+
 def constant(array: Array) -> Any:
     """Return the same values with no gradient."""
     return array.detach() if isinstance(array, Tensor) else array

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_pccc._shortcut import Replaceable
-from torch_pccc._state.arithmetic import library, ratio, where
+from torch_pccc._state.arithmetic import in_float64, library, ratio, where
 
 
 class Pairs(NamedTuple):
@@ -46,8 +46,8 @@ def count_pairs(mass: Any) -> Pairs:
     column, gap = gaps.shape[-1] - 1 - arrays.flip(gaps, (-1,)).argmax(-1), arrays.amax(gaps, -1)
     del gaps
 
-    hits = arrays.asarray(all_events - events_below, dtype=arrays.float64)
-    flagged = hits + arrays.asarray(all_non_events - non_events_below, dtype=arrays.float64)
+    hits = in_float64(all_events - events_below)
+    flagged = hits + in_float64(all_non_events - non_events_below)
     precision = (events * ratio(hits, flagged, flagged > 0, 0)).sum(-1)
     return Pairs(concordant, discordant, (events * non_events).sum(-1), gap, precision, total, non_total, column)
 

@@ -8,6 +8,7 @@ score NaN, and P-CCC with it. On the CPU the work is done in NumPy, whose calls 
 import functools
 import math
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,12 +21,21 @@ from torch_pccc._input.faults import HIGHEST, LOWEST, SUM_SLACK, is_squarable
 from torch_pccc._input.rules import Rules
 from torch_pccc._input.tracing import is_real_memory
 from torch_pccc._input.values import as_real
-from torch_pccc._state.arithmetic import at_least, for_formulas, library, mean_over, nan_where, to_tensor, where
+from torch_pccc._state.arithmetic import (
+    at_least,
+    for_formulas,
+    in_float64,
+    library,
+    mean_over,
+    nan_where,
+    to_tensor,
+    where,
+)
 from torch_pccc._statistics.agreement.options import Options
 
 # On the CPU, the passes over a larger batch cost more than the operations that they save.
 _MOST_ON_THE_CPU = 2**13
-_JUST_BELOW_ZERO = -math.ulp(0)
+_JUST_BELOW_ZERO = -sys.float_info.min  # a number nearer to 0 would be lost under `torch.set_flush_denormal`
 
 
 class _Means(NamedTuple):
@@ -135,20 +145,20 @@ def _findings(r_p_y: Any, w: Any, rules: Rules, options: Options) -> Iterator[An
 
 def _shares(w: Any, y: Any, rules: Rules) -> Any:
     """Return each row's share of the weight in float64. A wrong weight or class index makes it NaN."""
-    w = w / y.sum(1)[:, None] if rules.task == "multiclass" else library(w).asarray(w, dtype=y.dtype)
+    w = w / y.sum(1)[:, None] if rules.task == "multiclass" else in_float64(w)
     w = _nan_unless_above(w, _JUST_BELOW_ZERO)
     return w / w.sum()
 
 
 def _means(r_p_y: Any, options: Options) -> _Means:
-    """Shifting by one row makes the covariance of a constant forecast exactly 0."""
-    r, p, y = r_p_y
+    """Shifting by one row makes the covariance exactly 0 for a constant forecast or label."""
+    r, (p, y) = r_p_y[0], r_p_y[1:] - r_p_y[1:, :1]
     rows = len(r)
-    return _Means(_products(r, r, options) / rows, _products(p - p[:1], y - _mean(y), options) / rows, 1 - 1 / rows)
+    return _Means(_products(r, r, options) / rows, _products(p, y - _mean(y), options) / rows, 1 - 1 / rows)
 
 
 def _weighted_means(r_p_y: Any, heaviest: Any, shares: Any, options: Options) -> _Means:
-    """A light row could lie too far out to shift by. The shares sum to 1 only nearly, so `y` is shifted too."""
+    """Do as `_means`. A light row could lie too far out to shift by."""
     r, y, p_y = r_p_y[0], r_p_y[2], r_p_y[1:]
     p_y -= heaviest[1:]
     y -= shares.T @ y
