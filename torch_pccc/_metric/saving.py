@@ -1,8 +1,7 @@
 """A metric in a state dict, in a pickle and in a copy."""
 
-import copy
 import warnings
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torchmetrics.metric import jit_distributed_available
@@ -25,6 +24,29 @@ class _EntryHolder(torch.nn.Module):
 
     def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
         return None
+
+
+class _Rows:
+    """A metric's rows in `__getstate__`. A pickle takes their saved form, and a copy takes them as they are.
+
+    The metric cannot have a `__deepcopy__` for that: `ClasswiseWrapper` would pass it off as its own.
+    """
+
+    def __init__(self, metric: "SavableMetric[Any]") -> None:
+        self._metric, pipeline = metric, metric._pipeline
+        with pipeline.lock:
+            self._stream, self._spent = (metric._unsynced or pipeline.stream).copy(), pipeline.life.spent
+
+    def __reduce__(self) -> Any:
+        return self._metric._entry().__reduce__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Rows":
+        memo[id(self._metric.process_group)] = self._metric.process_group  # a handle, which cannot be copied
+        return self
+
+    def give_to(self, twin: "SavableMetric[Any]") -> None:
+        twin._pipeline.stream, twin._pipeline.life.spent = self._stream.copy(), self._spent
+        twin.training = self._metric.training
 
 
 class SavableMetric[Record](StreamingMetric[Record]):
@@ -107,7 +129,8 @@ class SavableMetric[Record](StreamingMetric[Record]):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._description() | {"saved": self._entry(), "updates": self._update_count}
+        # The rows come first, so that a deep copy learns from them to leave the process group alone.
+        return {"saved": _Rows(self), "updates": self._update_count} | self._description()
 
     def _description(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in _SETTINGS}
@@ -124,7 +147,10 @@ class SavableMetric[Record](StreamingMetric[Record]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "arguments" in state else upgraded(state)
         self._rebuild(state)
-        self._hold(saved.read(state["saved"], self._pipeline.accumulator.name))
+        if isinstance(state["saved"], _Rows):
+            state["saved"].give_to(self)
+        else:
+            self._hold(saved.read(state["saved"], self._pipeline.accumulator.name))
         self._update_count = state["updates"]
 
     def _rebuild(self, description: dict[str, Any]) -> None:
@@ -135,12 +161,3 @@ class SavableMetric[Record](StreamingMetric[Record]):
         vars(self).update(description["attributes"])
         for name, members in description["members"].items():
             vars(self)[name].update(members)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self.process_group)] = self.process_group  # a handle, which cannot be copied
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin._rebuild(copy.deepcopy(self._description(), memo))
-        with self._pipeline.lock:
-            twin._pipeline.stream = (self._unsynced or self._pipeline.stream).copy()
-        twin._update_count, twin.training = self._update_count, self.training
-        return twin
