@@ -1,8 +1,8 @@
 """A `Pipeline` as a TorchMetrics `Metric`. Only this folder touches its private names."""
 
+import copy
 import inspect
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
@@ -17,19 +17,13 @@ from torch_pccc._input.arrays import Data
 from torch_pccc._input.tracing import has_values, traced, uncompiled
 from torch_pccc._metric.base import BareMetric
 from torch_pccc._metric.life import progress
+from torch_pccc._metric.loan import last_loan
 from torch_pccc._metric.pipeline import Pipeline
 from torch_pccc._metric.scalars import Logged, Scalar, Scalars
 from torch_pccc._metric.stream import Stream
 from torch_pccc._state.accumulator import Accumulator, Additive, state_name
 
 _CPU = torch.device("cpu")
-
-
-class _Loan:
-    """The state that was last taken from a metric. A collection hands it, or a copy, straight to its other members."""
-
-    lender: Callable[[], Pipeline[Any] | None] = staticmethod(lambda: None)
-    identity = 0
 
 
 class StreamingMetric[Record](BareMetric):
@@ -118,11 +112,11 @@ class StreamingMetric[Record](BareMetric):
         pipeline = self._pipeline
         with pipeline.lock:
             if self._has_cached_record():
-                return pipeline.record  # type: ignore[no-any-return]
+                return _with_own_tensors(pipeline.record)  # type: ignore[no-any-return]
             record: Any = pipeline.accumulator.summary(self._rows_to_report())
             pipeline.record = None if self._syncs or traced() else record
         self._warn_if_empty(record.count)
-        return record  # type: ignore[no-any-return]
+        return _with_own_tensors(record)  # type: ignore[no-any-return]
 
     @uncompiled
     def compute(self) -> Tensor:
@@ -250,8 +244,9 @@ class StreamingMetric[Record](BareMetric):
     def _epoch_value(self, logged: Logged) -> Tensor:
         """Entries share a record only over a stretch that all ranks see alike: an iteration, or Lightning's reading."""
         stretch = "iteration" if self._iterations else progress.hooks if progress.lightning_is_reading() else None
-        if stretch is None or self._shared is None or self._shared[0] != stretch:
-            vars(self)["_shared"] = stretch, self.summary()
+        occasion = stretch, None if self._syncs else self._pipeline.updates
+        if stretch is None or self._shared is None or self._shared[0] != occasion:
+            vars(self)["_shared"] = occasion, self.summary()
         return self._picked(self._shared[1], logged)
 
     @contextmanager
@@ -272,10 +267,7 @@ class StreamingMetric[Record](BareMetric):
     def __getattr__(self, name: str) -> Any:
         if name != vars(self).get("_name"):
             return super().__getattr__(name)
-        with self._pipeline.lock:
-            state = self._pipeline.accumulator.to_tensors(self._pipeline.stream.lent())
-        _Loan.lender, _Loan.identity = weakref.ref(self._pipeline), id(state)
-        return state
+        return last_loan.take(self._pipeline)
 
     def __setattr__(self, name: str, value: Any) -> None:
         pipeline = vars(self).get("_pipeline")
@@ -285,8 +277,8 @@ class StreamingMetric[Record](BareMetric):
                 pipeline.drop_padding = self.drop_padding
                 pipeline.group = pipeline.stream.group = self.process_group
             return
-        lender, holds_loaded_rows = _Loan.lender(), bool(pipeline.stream.loaded)
-        if lender is not None and lender is not pipeline and (id(value) == _Loan.identity or lender is pipeline.leader):
+        lender, holds_loaded_rows = last_loan.lender(), bool(pipeline.stream.loaded)
+        if lender is not None and lender is not pipeline and (lender is pipeline.leader or last_loan.is_current(value)):
             pipeline.follow(lender)
         elif not (lender is pipeline and holds_loaded_rows) and _is_whole(value):  # ClasswiseWrapper would cast it
             pipeline.hold(pipeline.accumulator.from_tensors(value))
@@ -294,9 +286,7 @@ class StreamingMetric[Record](BareMetric):
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         incoming, pipeline = incoming_state[self._name], self._pipeline
         if _is_whole(incoming):
-            with pipeline.lock:
-                pipeline.stream.merge(pipeline.accumulator.from_tensors(incoming))
-                pipeline.updates, pipeline.record = pipeline.updates + 1, None
+            pipeline.merge(pipeline.accumulator.from_tensors(incoming))
         elif len(incoming) and (isinstance(incoming, list) or incoming.any()):  # otherwise an unused slot of Running
             raise ValueError("The state to merge was cast to a lower precision. Keep its wrapper from `.to(dtype)`.")
 
@@ -328,6 +318,13 @@ class StreamingMetric[Record](BareMetric):
         with self._pipeline.lock:
             self._pipeline.stream.move(_CPU if device.type == "mps" else device)
         return self
+
+
+def _with_own_tensors(record: Any) -> Any:
+    """Return a record that the caller may change in place, while the metric keeps the original."""
+    twin = copy.copy(record)
+    vars(twin).update({name: value.clone() for name, value in vars(record).items() if isinstance(value, Tensor)})
+    return twin
 
 
 def _is_whole(tensors: Any) -> bool:

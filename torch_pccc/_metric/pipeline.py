@@ -55,13 +55,21 @@ class Pipeline[Record]:
 
     def follow(self, leader: "Pipeline[Any]") -> None:
         """Hold the same rows as another member of a collection, which is updated on behalf of both."""
-        with self.lock:
+        with leader.lock, self.lock:
             self.stream, self.leader, self.record = leader.stream.copy(self.accumulator), leader, None
 
     def hold(self, state: Any) -> None:
         """Replace the rows with those of a state that a wrapper hands back."""
         with self.lock:
             self.stream, self.record = self.stream.holding(state), None
+
+    def merge(self, state: Any) -> None:
+        """Add the rows of a state, which is left as it is."""
+        with self.lock:
+            if self.life.spent:  # or the next update would drop these rows with the old ones
+                self._begin(Life(), self.stream.device)
+            self.stream.merge(state)
+            self.updates, self.record = self.updates + 1, None
 
     def update(self, inputs: Inputs) -> None:
         """Add a batch."""
