@@ -331,3 +331,18 @@ def padded_with_weights(rank):
 
 def test_a_repeat_is_confirmed_whatever_length_it_was_padded_to():
     assert on_ranks(2, padded_with_weights) == [sum(range(3, 10))] * 2
+
+
+def with_a_repeat_that_rounds_otherwise(rank):
+    """The last batch has another shape, so a half-precision model may put its logits one step further."""
+    counts, logits = [], torch.linspace(1, 2, 7).bfloat16()
+    for cast in (torch.Tensor.bfloat16, torch.Tensor.float):
+        metric, sampler = make("binary", from_logits=True), DistributedSampler(logits, shuffle=False)
+        for index, x in enumerate(without_padding(DataLoader(logits, 2, sampler=sampler))):
+            metric.update(cast(x + index * 2**-7), torch.zeros(len(x)))
+        counts.append(metric.summary().count)
+    return counts
+
+
+def test_a_repeat_is_confirmed_if_half_precision_predictions_come_as_float32():
+    assert on_ranks(2, with_a_repeat_that_rounds_otherwise) == [[7, 7]] * 2

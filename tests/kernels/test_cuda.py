@@ -1,6 +1,8 @@
 """Everything that needs a GPU. `make gpu-check` runs it."""
 
 import itertools
+import math
+from unittest import mock
 
 import pytest
 import torch
@@ -152,6 +154,36 @@ def test_a_model_that_finds_very_rare_non_events_keeps_six_digits(task):
         x = (2.0 * y - 1) * lead
         found = functional.pccc(x.cuda(), y.cuda(), task, from_logits=True)
         close(found, functional.pccc(x.double().sigmoid(), y, task), 1e-6)
+
+
+def hard_for_float32(kind, classes):
+    """Return logits and labels on which sums in float32 could lose the sixth digit."""
+    rows = 2**25 // classes
+    x, y = 2 * torch.randn(rows, classes, device="cuda"), torch.randint(classes, (rows,), device="cuda")
+    if kind == "constant":
+        return x[:1].repeat(rows, 1), y
+    if kind == "confident":
+        return x.scatter(1, y[:, None], 21.0), y
+    if kind == "confidently wrong":  # each other class has just under half of the last bit of the first
+        return torch.zeros_like(x).index_fill(1, y.new_zeros(1), 16.7), y.clamp(min=1)
+    y[3:] = 0
+    x = torch.zeros_like(x) if kind == "rare and even" else x / 4
+    return x.scatter(1, y[:, None], math.log(classes * rows**0.5)), y  # the misses weigh as much as the rare labels
+
+
+@pytest.mark.usefixtures("cuda_backend")
+@pytest.mark.parametrize("average", ["micro", None])
+@pytest.mark.parametrize("kind", ["constant", "confident", "confidently wrong", "rare", "rare and even"])
+@pytest.mark.parametrize(("classes", "as_images"), [(2, False), (19, True), (1000, False), (50_257, False)])
+def test_large_batches_of_narrow_logits_keep_six_digits(classes, as_images, kind, average):
+    torch.manual_seed(classes)
+    x, y = hard_for_float32(kind, classes)
+    x, y = (x.T.contiguous()[None], y[None]) if as_images else (x, y)
+    found = functional.agreement(x, y, "multiclass", from_logits=True, average=average)
+    with mock.patch.object(dispatch, "WORK_BEFORE_COMPILING", INF):
+        expected = functional.agreement(x.double().softmax(1), y, "multiclass", average=average)
+    torch.testing.assert_close(found.pccc, expected.pccc, rtol=0, atol=1e-6, equal_nan=True)
+    close(found.brier, expected.brier, 1e-6 * max(1, expected.brier.max().item()))
 
 
 def test_many_scores():

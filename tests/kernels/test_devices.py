@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
 from samples import TASKS, both, close, draw, make, weights, with_ignored
+from torch_pccc import functional, without_padding
 from torch_pccc._input import misreading, values
 from variants import VARIANTS
 
@@ -158,3 +159,25 @@ def test_glances_refuse_input_that_means_something_else_until_a_batch_clears_it(
         metric.compute()
     metric.update(p, y)
     assert metric.compute().isfinite()
+
+
+def test_text_labels_stay_off_the_default_device():
+    with torch.device("meta"):
+        value = functional.brier_score([0.75, 0.25], ["fraud", "fine"], "binary", labels=("fine", "fraud"))
+    assert value == 0.25**2
+
+
+def test_labels_that_are_compared_on_the_host_are_waited_for(monkeypatch):
+    copy_to, waits = torch.Tensor.to, []
+
+    def noting_waits(tensor, *args, **kwargs):
+        waits.append(not kwargs.get("non_blocking"))
+        return copy_to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", noting_waits)
+    dataset, metric = torch.utils.data.TensorDataset(*draw("binary", 23, positions=(3,))), make("binary")
+    loader = torch.utils.data.DataLoader(dataset, 4, sampler=torch.utils.data.DistributedSampler(dataset, 2, 1))
+    for p, y in without_padding(loader):
+        metric.update(p.flatten().clone(), y.flatten().clone())
+    assert waits
+    assert all(waits)

@@ -78,9 +78,7 @@ class GivenLabels(NamedTuple):
         """Whether they are a tensor of the batch with its samples in another order, or with time first."""
 
         def is_reordering(source: Tensor) -> Tensor:
-            given, loaded = (
-                self._by_sample(tensor.to(self.target.device, non_blocking=True)) for tensor in (self.target, source)
-            )
+            given, loaded = (self._by_sample(_beside(self.target, tensor)) for tensor in (self.target, source))
             found = (given.sort().values == loaded.sort().values).all() & (given != loaded).any()
             if source.ndim > 1:
                 found = found | self._equal(self.target.reshape(-1), source.transpose(0, 1).reshape(-1)).all()
@@ -123,7 +121,7 @@ class GivenLabels(NamedTuple):
         return (values * (values + 0.5)).sum(1)
 
     def _equal(self, given: Tensor, loaded: Tensor) -> Tensor:
-        loaded = loaded.to(given.device, non_blocking=True)
+        loaded = _beside(given, loaded)
         if loaded.dtype != given.dtype:
             given, loaded = given.double(), loaded.double()
         equal = given == loaded
@@ -131,3 +129,8 @@ class GivenLabels(NamedTuple):
 
     def _any(self, answers: Iterator[Tensor]) -> Tensor:
         return torch.stack([self.target.new_zeros((), dtype=torch.bool), *answers]).any()
+
+
+def _beside(other: Tensor, tensor: Tensor) -> Tensor:
+    """Move a tensor to another's device. The host would read a copy that it had not waited for before it was there."""
+    return tensor.to(other.device, non_blocking=not other.is_cpu)

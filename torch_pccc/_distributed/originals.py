@@ -66,8 +66,9 @@ def checksums_disagree(balances: Balance) -> bool:
 def _checksum(batch: Batch, start: int, end: int, metric: MetricInfo) -> tuple[Tensor, Tensor]:
     """Return the checksum of some rows, and how far it may be off. Tokens that do not count are left out."""
     _, preds, target, weight, _ = batch.detached().narrow(0, start, end - start)
-    noise = _HALF_PRECISION_NOISE if preds.is_floating_point() and preds.itemsize <= 2 else _SINGLE_PRECISION_NOISE
+    is_real = preds.is_floating_point()
     preds, target = preds.float().nan_to_num(0, 0, 0), target.double().nan_to_num(0, 0, 0)
+    noise = _noise(preds) if is_real else _SINGLE_PRECISION_NOISE
     if (ignored := metric.rules.ignored_code) is not None:
         preds, target = preds * (target != ignored), target * (target != ignored)
     if weight is not None:
@@ -76,3 +77,12 @@ def _checksum(batch: Batch, start: int, end: int, metric: MetricInfo) -> tuple[T
     by_class = torch.linspace(1, 2, preds.shape[1], dtype=torch.float64, device=preds.device)
     total, size = ((values.sum(axes) * by_class).sum() for values in (preds, preds.abs()))
     return total + target.sum(), noise * size
+
+
+def _noise(preds: Tensor) -> Tensor | float:
+    """A half-precision model's predictions often come as float32: widened by the user, or by autocast's softmax."""
+    kind = preds.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return _HALF_PRECISION_NOISE
+    were_half = (preds.bfloat16().float() == preds).all() | (preds.half().float() == preds).all()
+    return _SINGLE_PRECISION_NOISE + were_half * (_HALF_PRECISION_NOISE - _SINGLE_PRECISION_NOISE)

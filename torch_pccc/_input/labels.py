@@ -53,7 +53,7 @@ class Labels:
             for value, code in codes.items():
                 if isinstance(value, str):
                     found += (array == value) * (code - UNKNOWN)
-            return torch.as_tensor(found)
+            return torch.from_numpy(found)
         looked_up = map(codes.get, array.ravel().tolist(), repeat(UNKNOWN))
         return torch.from_numpy(np.fromiter(looked_up, np.int64, array.size).reshape(array.shape))
 
@@ -63,7 +63,7 @@ class Labels:
         if self._numeric:
             ascending, order = self._table_on(tensor.device)
             place = torch.searchsorted(ascending, tensor.contiguous()).clamp(max=len(order) - 1)
-            codes = torch.where(ascending[place] == tensor, order[place], UNKNOWN)
+            codes = torch.where(ascending.take(place) == tensor, order.take(place), UNKNOWN)
         else:
             codes = torch.full_like(tensor, UNKNOWN, dtype=torch.int64)
         return codes if ignore_index is None else torch.where(tensor == ignore_index, IGNORED, codes)

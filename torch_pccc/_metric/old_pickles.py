@@ -75,7 +75,7 @@ def _score_pieces(name: str, state: list[Tensor]) -> list[saved.Piece]:
             scores, column = scores.unique(return_inverse=True)
             mass = by_row.new_zeros(len(by_row), len(scores)).index_add_(1, column, by_row)
         real = scores.is_floating_point()
-        table = [torch.tensor([real, *mass.shape]), (scores.double() if real else scores), mass.flatten()]
+        table = [torch.tensor([real, *mass.shape], device="cpu"), (scores.double() if real else scores), mass.flatten()]
         words = torch.cat([counts.long() * 0, *(tensor.view(torch.int64) for tensor in table)])
         piece = saved.new_piece(format_1.named_fields(name, words))
         pieces.append(piece._replace(identity=f"{piece.identity}-{number}"))  # two batches may have been alike
