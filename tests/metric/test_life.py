@@ -1,5 +1,6 @@
 """A metric's life under a Trainer: epochs, loaders, collections, monitors and threads."""
 
+import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -181,3 +182,18 @@ def test_four_threads_lose_nothing(v, call):
         sys.setswitchinterval(interval)
     assert metric.summary().count == 240
     close(metric.compute(), v.expected(*batches))
+
+
+class KeepsItsBest(Trainable):
+    def validation_step(self, batch, batch_idx):
+        self.metric.update(*batch)
+        self.log("pccc", self.metric, metric_attribute="metric")
+
+    def on_validation_epoch_end(self):
+        KeepsItsBest.best = copy.deepcopy(self)
+
+
+def test_a_copy_of_a_module_does_not_take_its_old_rows_into_its_next_run():
+    fit(KeepsItsBest(metric=PCCC("binary")), max_epochs=1)
+    (values,) = trainer().validate(KeepsItsBest.best, loader(*A, size=4), verbose=False)
+    close(values["pccc"], oracle.agreement(*A, "binary")[0], 1e-6)

@@ -30,6 +30,8 @@ class Age(NamedTuple):
     newest: int = 0  # the latest phase that it has rows of
     restarted: int = 0  # the phase at which it last dropped rows that had been reported
     may_be_dropped: bool = False  # whether rows of a later epoch would replace them
+    is_spent: bool = False  # whether its next update will drop them, since a member of its collection was reset
+    is_current: bool = False  # whether it has been updated, and is not spent
 
 
 NO_AGE = Age()
@@ -53,6 +55,8 @@ class _Header(NamedTuple):
     newest: float
     restarted: float
     may_be_dropped: float
+    is_spent: float
+    is_current: float
     pieces: float
     unproven: float
     unmatched_samples: float
@@ -134,5 +138,9 @@ def _counting(rows: NDArray[Any]) -> list[bool]:
     )
     # A rank with no rows in this epoch has not yet dropped those of the last one.
     restart, began = max(header.restarted for header in headers), max(header.began for header in headers)
-    outdated = [0 < header.newest < max(restart, began * header.may_be_dropped) for header in headers]
+    any_is_current = any(header.is_current for header in headers)
+    outdated = [
+        0 < header.newest < max(restart, began * header.may_be_dropped) or (any_is_current and header.is_spent)
+        for header in headers
+    ]
     return [not (is_copy or is_outdated) for is_copy, is_outdated in zip(copies, outdated, strict=True)]

@@ -32,8 +32,12 @@ class Sample(NamedTuple):
         wanted = 4 if positions else _MOST_VALUES
         spaced = [slice(None, None, -(-length // wanted)) for length in (rows, *positions)]
         picked = batch.preds[(spaced[0], slice(None), *spaced[1:])].double().amax(1).flatten()
-        values = (*self.values, picked[:_MOST_VALUES])
-        return Sample(values, sum(map(len, values)) >= _MOST_VALUES)
+        return self.joined(Sample((picked[:_MOST_VALUES],)))
+
+    def joined(self, later: "Sample") -> "Sample":
+        """Return the sample of these rows and some later ones."""
+        values = (*self.values, *later.values)
+        return self if self.full else Sample(values, sum(map(len, values)) >= _MOST_VALUES)
 
     def description(self) -> tuple[int, int]:
         """Return the number of distinct values, and a checksum of them all in order."""

@@ -15,9 +15,10 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torch_pccc._distributed.collectives import Channel, Gather
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.tracing import has_values, traced, uncompiled
+from torch_pccc._metric import own_update
 from torch_pccc._metric.base import BareMetric
 from torch_pccc._metric.life import progress
-from torch_pccc._metric.loan import last_loan
+from torch_pccc._metric.loan import is_held_by, last_loan, sample_of
 from torch_pccc._metric.pipeline import Pipeline
 from torch_pccc._metric.scalars import Logged, Scalar, Scalars
 from torch_pccc._metric.stream import Stream
@@ -76,16 +77,28 @@ class StreamingMetric[Record](BareMetric):
         """
         if self._is_synced:
             self._require_unsynced()
-        self._pipeline.update((preds, target, sample_weight, cluster))
+        if (call := own_update.open_call.get()) is not None and call.metric is self:
+            call.values.append(StreamingMetric.forward(self, preds, target, sample_weight, cluster))
+        else:
+            self._pipeline.update((preds, target, sample_weight, cluster))
 
     @torch.jit.unused
     @uncompiled
     def forward(self, preds: Any, target: Any, sample_weight: Any = None, cluster: Any = None) -> Tensor:
         """Add a batch as `update` does, and return that batch's value, or NaN if it has wrong values."""
         self._require_unsynced()
-        channel = self._channel() if self.dist_sync_on_step and self.distributed_available_fn() else None
         inputs = preds, target, sample_weight, cluster
-        return self._pipeline.step(inputs, self._field, bool(self.is_differentiable), channel)
+        return self._pipeline.step(inputs, self._field, bool(self.is_differentiable), self._channel_of_steps())
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A call must go through a subclass's `update`, as it does in TorchMetrics."""
+        super().__init_subclass__(**kwargs)
+        if cls.update is not StreamingMetric.update and cls.forward is StreamingMetric.forward:
+            cls.forward = own_update.forward  # type: ignore[method-assign]
+
+    def _step_without_rows(self) -> Tensor | None:
+        self._pipeline.step_without_rows(self._channel_of_steps())
+        return self._forward_cache
 
     def reset(self) -> None:
         """Forget all rows and faults."""
@@ -227,6 +240,9 @@ class StreamingMetric[Record](BareMetric):
     def _channel(self, gather: Gather | None = None, group: Any = None) -> Channel:
         return Channel(group or self.process_group, gather or self.dist_sync_fn)
 
+    def _channel_of_steps(self) -> Channel | None:
+        return self._channel() if self.dist_sync_on_step and self.distributed_available_fn() else None
+
     def _require_unsynced(self) -> None:
         if self._is_synced:
             raise TorchMetricsUserError("The metric is synced already. Call `unsync()` first.")
@@ -277,16 +293,17 @@ class StreamingMetric[Record](BareMetric):
                 pipeline.drop_padding = self.drop_padding
                 pipeline.group = pipeline.stream.group = self.process_group
             return
-        lender, holds_loaded_rows = last_loan.lender(), bool(pipeline.stream.loaded)
+        lender = last_loan.lender()
         if lender is not None and lender is not pipeline and (lender is pipeline.leader or last_loan.is_current(value)):
-            pipeline.follow(lender)
-        elif not (lender is pipeline and holds_loaded_rows) and _is_whole(value):  # ClasswiseWrapper would cast it
+            if not self._is_synced:  # or the rows of all ranks would give way to the leader's own
+                pipeline.follow(lender)
+        elif _is_whole(value) and not is_held_by(pipeline, value):  # ClasswiseWrapper would cast it
             pipeline.hold(pipeline.accumulator.from_tensors(value))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         incoming, pipeline = incoming_state[self._name], self._pipeline
         if _is_whole(incoming):
-            pipeline.merge(pipeline.accumulator.from_tensors(incoming))
+            pipeline.merge(pipeline.accumulator.from_tensors(incoming), sample_of(incoming))
         elif len(incoming) and (isinstance(incoming, list) or incoming.any()):  # otherwise an unused slot of Running
             raise ValueError("The state to merge was cast to a lower precision. Keep its wrapper from `.to(dtype)`.")
 

@@ -3,6 +3,7 @@
 The rule is that rows which have been reported never join the rows of a later epoch or loader.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -60,6 +61,12 @@ class Life:
     def _may_be_dropped(self) -> bool:
         is_over = all(phase.epoch != progress.open_training_epoch for phase in self.phases)
         return is_over and (self.reported or all(phase.is_sanity_check for phase in self.phases))
+
+    def for_a_copy(self) -> "Life":
+        """Return the life of a copy of the rows. Nothing will report and reset it, so they count as reported."""
+        twin = copy.deepcopy(self)
+        twin.reported |= bool(self.phases)
+        return twin
 
     def next_life(self, phase: Phase | None) -> "Life | None":
         """Return the life that begins if rows of this phase come now, or None if they join those that are there."""

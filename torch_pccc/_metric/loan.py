@@ -1,17 +1,24 @@
-"""The state that was last taken from a metric. A collection hands it, or a copy, straight to its other members."""
+"""What is known of the states that wrappers take from a metric, which are bare tensors."""
 
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_pccc._distributed.replicas import Sample
+from torch_pccc._input.tracing import has_values
 from torch_pccc._metric.pipeline import Pipeline
+
+# By the first tensor of each state, for as long as that lives.
+_samples: Any = WeakIdKeyDictionary()
 
 
 class _LastLoan(threading.local):
-    """It keeps nothing alive, and each thread has its own."""
+    """The state that this thread took last. A collection hands it, or a copy, straight to its other members."""
 
     def __init__(self) -> None:
         self.lender: Callable[[], Pipeline[Any] | None] = lambda: None
@@ -22,20 +29,38 @@ class _LastLoan(threading.local):
     def take(self, pipeline: Pipeline[Any]) -> Any:
         """Return a pipeline's state as tensors, and remember whose it is."""
         with pipeline.lock:
-            state = pipeline.accumulator.to_tensors(pipeline.stream.lent())
-            self.lender, self._stream = weakref.ref(pipeline), weakref.ref(pipeline.stream)
-            self._first_tensor, self._updates = weakref.ref(_first_tensor(state)), pipeline.updates
+            stream = pipeline.stream
+            state = pipeline.accumulator.to_tensors(stream.lent())
+            self.lender, self._stream = weakref.ref(pipeline), weakref.ref(stream)
+            self._first_tensor, self._updates = weakref.ref(_listed(state)[0]), pipeline.updates
+            if stream.sample.values:
+                _samples[_listed(state)[0]] = stream.sample
         return state
 
     def is_current(self, state: Any) -> bool:
         """Whether this is the state that was taken, and its lender's rows are still the same."""
         lender = self.lender()
         is_unchanged = lender is not None and lender.stream is self._stream() and lender.updates == self._updates
-        return is_unchanged and len(state) > 0 and _first_tensor(state) is self._first_tensor()
-
-
-def _first_tensor(state: Any) -> Any:
-    return state if isinstance(state, Tensor) else state[0]
+        return is_unchanged and len(state) > 0 and _listed(state)[0] is self._first_tensor()
 
 
 last_loan = _LastLoan()
+
+
+def sample_of(state: Any) -> Sample | None:
+    """Return the sample by which ranks can tell that they hold the same rows in a state that was taken."""
+    return _samples.get(_listed(state)[0])  # type: ignore[no-any-return]
+
+
+def is_held_by(pipeline: Pipeline[Any], state: Any) -> bool:
+    """Whether a pipeline has this state already. Replacing it would lose all else that is known of its rows."""
+    with pipeline.lock:
+        own, given = _listed(pipeline.accumulator.to_tensors(pipeline.stream.all_rows())), _listed(state)
+        return len(own) == len(given) and all(
+            a is b or (a.device == b.device and has_values(a) and torch.equal(a, b))
+            for a, b in zip(own, given, strict=True)
+        )
+
+
+def _listed(state: Any) -> list[Tensor]:
+    return [state] if isinstance(state, Tensor) else state

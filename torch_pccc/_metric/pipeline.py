@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_pccc._distributed import running
 from torch_pccc._distributed.collectives import Channel
 from torch_pccc._distributed.loop import MetricInfo, next_serial
+from torch_pccc._distributed.replicas import Sample
 from torch_pccc._input import tracing
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.batch import Batch, read_batch
@@ -63,12 +64,12 @@ class Pipeline[Record]:
         with self.lock:
             self.stream, self.record = self.stream.holding(state), None
 
-    def merge(self, state: Any) -> None:
-        """Add the rows of a state, which is left as it is."""
+    def merge(self, state: Any, sample: Sample | None) -> None:
+        """Add the rows of a state, which is left as it is, with a sample of them if there is one."""
         with self.lock:
             if self.life.spent:  # or the next update would drop these rows with the old ones
                 self._begin(Life(), self.stream.device)
-            self.stream.merge(state)
+            self.stream.merge(state, sample)
             self.updates, self.record = self.updates + 1, None
 
     def update(self, inputs: Inputs) -> None:
@@ -119,6 +120,12 @@ class Pipeline[Record]:
             return gradient.attach(value, lambda saved: self._by_definition(saved, field), batch)
         return value
 
+    def step_without_rows(self, channel: Channel | None) -> None:
+        """Make NaN the values of a step, or those of the other ranks if there is a `channel`."""
+        with self.lock:
+            alone = Stream(self.accumulator, self.stream.device, self.group)
+            self.step_values = self._values_of(alone, channel)
+
     def rows_to_report(self, channel: Channel | None) -> Any:
         """Return the state that a value is read from: over all ranks, if there is a `channel`."""
         running.note_reported(self.info.serial)
@@ -140,8 +147,9 @@ class Pipeline[Record]:
 
     def across_ranks(self, channel: Channel, faults: list[str] | None = None) -> Any:
         """Return the state of all ranks' rows. Every rank must call this."""
-        life = (self.leader or self).life
-        return self.stream.across_ranks(channel, faults or (), life.age, copies_count=not self.drop_padding)
+        owner = self.leader or self
+        age = owner.life.age._replace(is_spent=owner.life.spent, is_current=owner.updates > 0 and not owner.life.spent)
+        return self.stream.across_ranks(channel, faults or (), age, copies_count=not self.drop_padding)
 
     def drop_finished_rows(self) -> None:
         """Forget the loaded rows of an epoch that was over, since another is beginning."""
@@ -236,6 +244,10 @@ class Pipeline[Record]:
         if batch is not None:
             self.stream.add(batch.detached())
             alone.add(batch.detached())
+        return self._values_of(alone, channel)
+
+    def _values_of(self, alone: Stream[Record], channel: Channel | None) -> StepValues:
+        accumulator = self.accumulator
         state = alone.own_rows() if channel is None else alone.across_ranks(channel, copies_count=not self.drop_padding)
         return StepValues(accumulator.headline(state), lambda: accumulator.details(state))
 

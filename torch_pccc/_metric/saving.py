@@ -13,7 +13,7 @@ from torch_pccc._state import format_1, saved
 
 ENTRY = "saved._extra_state"
 _SETTINGS = ("dist_sync_on_step", "process_group", "dist_sync_fn", "sync_on_compute", "compute_with_cache")
-_MEMBERS = ("_modules", "_parameters", "_buffers")
+_MEMBERS = ("_modules", "_parameters", "_buffers", "_defaults", "_reductions")
 
 
 class _EntryHolder(torch.nn.Module):
@@ -33,19 +33,25 @@ class _Rows:
     """
 
     def __init__(self, metric: "SavableMetric[Any]") -> None:
-        self._metric, pipeline = metric, metric._pipeline
+        pipeline = metric._pipeline
+        self._metric, self._leader = metric, pipeline.leader
+        self._copies: dict[int, Any] = {}  # of the deep copy that this is part of, by the id of their originals
         with pipeline.lock:
-            self._stream, self._spent = (metric._unsynced or pipeline.stream).copy(), pipeline.life.spent
+            self._stream = (metric._unsynced or pipeline.stream).copy()
+            self._life = (pipeline.leader or pipeline).life.for_a_copy()
 
     def __reduce__(self) -> Any:
         return self._metric._entry().__reduce__()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Rows":
         memo[id(self._metric.process_group)] = self._metric.process_group  # a handle, which cannot be copied
+        self._copies = memo
         return self
 
     def give_to(self, twin: "SavableMetric[Any]") -> None:
-        twin._pipeline.stream, twin._pipeline.life.spent = self._stream.copy(), self._spent
+        pipeline = self._copies[id(self._metric._pipeline)] = twin._pipeline
+        pipeline.stream, pipeline.life = self._stream.copy(), self._life
+        pipeline.leader = None if self._leader is None else self._copies.get(id(self._leader))
         twin.training = self._metric.training
 
 
@@ -55,7 +61,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
     def _remember(self, **arguments: Any) -> None:
         """End a constructor. A pickle holds its arguments, and whatever is added to the metric from now on."""
         self._arguments = arguments
-        self._own_names = frozenset([*vars(self), *self._modules, "_own_names", "saved"])
+        self._own_names = frozenset([*vars(self), *self._modules, self._name, "_own_names", "saved"])
 
     def persistent(self, mode: bool = False) -> None:
         """Say whether `state_dict()` holds the metric's rows."""
@@ -84,7 +90,8 @@ class SavableMetric[Record](StreamingMetric[Record]):
         pipeline = self._pipeline
         whose = (0, 1) if self._is_synced else place(self.process_group)
         with pipeline.lock:
-            pieces = pipeline.stream.pieces(*whose, (pipeline.leader or pipeline).life.is_finished)
+            life = (pipeline.leader or pipeline).life
+            pieces = pipeline.stream.pieces(*whose, life.is_finished or life.spent)
         return saved.write(pipeline.accumulator.name, pieces, *place())
 
     def _load_from_state_dict(
@@ -140,6 +147,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
         return {
             "arguments": self._arguments | settings | {"drop_padding": self.drop_padding},
             "persistent": self._persistent[self._name],
+            "persistent_by_name": self._persistent,  # `ClasswiseWrapper` holds this very dict, and so must its copy
             "members": added,
             "attributes": {name: value for name, value in vars(self).items() if name not in self._own_names},
         }
@@ -158,6 +166,9 @@ class SavableMetric[Record](StreamingMetric[Record]):
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("torch_pccc."))
         ours.__init__(self, **description["arguments"])  # type: ignore[misc]
         self.persistent(description["persistent"])
+        by_name = description.get("persistent_by_name", {})
+        by_name.update(self._persistent)
+        self._persistent = by_name
         vars(self).update(description["attributes"])
         for name, members in description["members"].items():
             vars(self)[name].update(members)

@@ -49,7 +49,7 @@ class Stream[Record]:
         self._is_shared = False  # with something that must not see it change
         self._backlog = Backlog()
         self._suspicion = Suspicion(accumulator.rules)
-        self._sample = Sample()
+        self.sample = Sample()
         self._rows = 0  # that were given ids
         self._elements = 0
         self.class_axis = ClassAxis(accumulator)
@@ -67,7 +67,7 @@ class Stream[Record]:
     @property
     def has_its_sample(self) -> bool:
         """Whether it has seen enough predictions to tell its rows from those of other ranks."""
-        return self._sample.full
+        return self.sample.full
 
     def add_routinely(self, routine: Routine, tensors: Tensors, batch: Batch | None = None) -> None:
         """Add an input of a form that has come before. Unless the stream `has_its_sample`, it needs the `batch` too."""
@@ -114,9 +114,11 @@ class Stream[Record]:
         for name, holds in doubts.items():
             self._state = self.accumulator.add_faults(self._own_state(), faults.one(name, self.device) * holds)
 
-    def merge(self, state: Any) -> None:
-        """Add a state, which is left as it is."""
+    def merge(self, state: Any, sample: Sample | None = None) -> None:
+        """Add a state, which is left as it is, with a sample of its rows if there is one."""
         self._state = self.accumulator.merge(self._own_state(), self.accumulator.copy(state, self.device))
+        if sample is not None:  # once the sample is full, no batch asks for this rank's place
+            (self._rank, self._ranks), self.sample = place(self.group), self.sample.joined(sample)
 
     def load(self, pieces: Iterable[saved.Piece]) -> None:
         """Take saved rows. They stay apart, so that a file which several ranks load can count once."""
@@ -176,7 +178,7 @@ class Stream[Record]:
         if self._state is not None:
             self._state = self.accumulator.compact(self._state)
         balance = originals.summed(self.balances)
-        remarks = merge.Remarks(Sample() if copies_count else self._sample, self.surplus, age, balance)
+        remarks = merge.Remarks(Sample() if copies_count else self.sample, self.surplus, age, balance)
         state, loaded = self.own_rows(faults_too), list(self.loaded.values())
         return merge.across_ranks(self.accumulator, state, remarks, loaded, channel, self.device)
 
@@ -218,10 +220,10 @@ class Stream[Record]:
             self.move(batch.preds.device)
         if knows_class_axis and not self._suspicion.cleared:
             self._suspicion.watch(batch)
-        if not self._sample.full:
+        if not self.sample.full:
             # Asked only now, since a metric is often made before the ranks start.
             self._rank, self._ranks = place(self.group)
-            self._sample = self._sample.extended(batch) if self._ranks > 1 else Sample(full=True)
+            self.sample = self.sample.extended(batch) if self._ranks > 1 else Sample(full=True)
         return self._with_ids(batch) if self.accumulator.needs_row_ids else batch
 
     def _received_routinely(self, routine: Routine, tensors: Tensors) -> None:
