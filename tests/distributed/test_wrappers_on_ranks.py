@@ -10,7 +10,7 @@ from samples import close, draw, make, stream
 from torch_pccc import PCCC, BrierScore, Concordance
 
 P, Y = draw("multiclass", 41)
-VALUE = oracle.agreement(P, Y, "multiclass")[0]
+VALUE, BRIER = oracle.agreement(P, Y, "multiclass")
 
 
 def pair():
@@ -38,15 +38,15 @@ def idle_after_a_reset(rank):
     collection["pccc"].reset()
     if rank == 0:
         collection.update(P, Y)
-    return collection.compute()["pccc"]
+    return list(collection.compute().values())
 
 
 def synced_follower(rank):
     collection = stream(pair(), P[rank::2], Y[rank::2])
     with collection.pccc.sync_context():
-        return collection.compute()["pccc"]
+        return list(collection.compute().values())
 
 
 @pytest.mark.parametrize("program", [idle_after_a_reset, synced_follower])
-def test_a_member_that_follows_another_reports_the_rows_of_all_ranks(program):
-    close(on_ranks(2, program), [VALUE] * 2)
+def test_members_that_share_their_sums_report_the_current_rows_of_all_ranks(program):
+    close(on_ranks(2, program), [[BRIER, VALUE]] * 2)
