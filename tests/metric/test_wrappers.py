@@ -129,11 +129,12 @@ def test_a_copy_of_a_classwise_wrapper_can_make_its_metric_persistent(copied):
     assert "metric.saved._extra_state" in wrapper.state_dict()
 
 
-@pytest.mark.parametrize("route", ["copied before", "pickled after", "loaded after"])
+@pytest.mark.parametrize("route", ["copied before", "pickled before", "pickled after", "loaded after"])
 def test_the_reset_of_one_member_is_not_lost_on_the_way(route):
     collection = stream(pair(), *draw("binary", 20))
     collection.persistent(True)
     collection = collection.clone() if route == "copied before" else collection
+    collection = pickle.loads(pickle.dumps(collection)) if route == "pickled before" else collection
     collection["pccc"].reset()
     if route == "pickled after":
         collection = pickle.loads(pickle.dumps(collection))

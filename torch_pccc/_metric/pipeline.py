@@ -36,6 +36,8 @@ class Pipeline[Record]:
         self.accumulator, self.drop_padding, self.group = accumulator, drop_padding, group
         self.info = MetricInfo(next_serial(), accumulator.rules, needs_units=accumulator.confidence is not None)
         self.lock = threading.RLock()
+        # An empty list keeps its identity within one pickle or copy, so a follower can find its leader there by it.
+        self.token: list[None] = []
         self.was_called_in: int | None = None  # an evaluation whose value has not been read since
         self._routine: Routine | None = None
         self._routine_holds_in: tuple[Stream[Record] | None, Phase | None] = None, None

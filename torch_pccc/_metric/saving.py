@@ -1,6 +1,7 @@
 """A metric in a state dict, in a pickle and in a copy."""
 
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch_pccc._state import format_1, saved
 ENTRY = "saved._extra_state"
 _SETTINGS = ("dist_sync_on_step", "process_group", "dist_sync_fn", "sync_on_compute", "compute_with_cache")
 _MEMBERS = ("_modules", "_parameters", "_buffers", "_defaults", "_reductions")
+# The pipelines of rebuilt metrics, by the id of their `token`.
+_rebuilt: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _EntryHolder(torch.nn.Module):
@@ -34,8 +37,7 @@ class _Rows:
 
     def __init__(self, metric: "SavableMetric[Any]") -> None:
         pipeline = metric._pipeline
-        self._metric, self._leader = metric, pipeline.leader
-        self._copies: dict[int, Any] = {}  # of the deep copy that this is part of, by the id of their originals
+        self._metric = metric
         with pipeline.lock:
             self._stream = (metric._unsynced or pipeline.stream).copy()
             self._life = (pipeline.leader or pipeline).life.for_a_copy()
@@ -45,13 +47,10 @@ class _Rows:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Rows":
         memo[id(self._metric.process_group)] = self._metric.process_group  # a handle, which cannot be copied
-        self._copies = memo
         return self
 
     def give_to(self, twin: "SavableMetric[Any]") -> None:
-        pipeline = self._copies[id(self._metric._pipeline)] = twin._pipeline
-        pipeline.stream, pipeline.life = self._stream.copy(), self._life
-        pipeline.leader = None if self._leader is None else self._copies.get(id(self._leader))
+        twin._pipeline.stream, twin._pipeline.life = self._stream.copy(), self._life
         twin.training = self._metric.training
 
 
@@ -137,7 +136,9 @@ class SavableMetric[Record](StreamingMetric[Record]):
 
     def __getstate__(self) -> dict[str, Any]:
         # The rows come first, so that a deep copy learns from them to leave the process group alone.
-        return {"saved": _Rows(self), "updates": self._update_count} | self._description()
+        rows, leader = {"saved": _Rows(self), "updates": self._update_count}, self._pipeline.leader
+        tokens = {"token": self._pipeline.token, "leader_token": None if leader is None else leader.token}
+        return rows | tokens | self._description()
 
     def _description(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in _SETTINGS}
@@ -159,7 +160,10 @@ class SavableMetric[Record](StreamingMetric[Record]):
             state["saved"].give_to(self)
         else:
             self._hold(saved.read(state["saved"], self._pipeline.accumulator.name))
-        self._update_count = state["updates"]
+        pipeline = self._pipeline
+        pipeline.updates, pipeline.token = state["updates"], state.get("token", pipeline.token)
+        pipeline.leader = _rebuilt.get(id(state.get("leader_token")))
+        _rebuilt[id(pipeline.token)] = pipeline
 
     def _rebuild(self, description: dict[str, Any]) -> None:
         # A user's subclass may have any constructor, so the library's own is run.
