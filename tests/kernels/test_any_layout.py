@@ -372,6 +372,17 @@ def test_a_step_leaves_out_rows_while_denormal_numbers_are_flushed(monkeypatch):
     close(value, oracle.agreement(p, y, "binary", ignore_index=-100)[0])
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("light", [1e-8, 1e-11, 1e-14])
+def test_one_overwhelming_weight_gives_six_digits_or_nan(light):
+    p, y, w = torch.tensor([[0.9, 0.1, 0.2, 0.8], [1, 0, 0, 1], [1, light, light, light]], dtype=torch.float64)
+    # As the light weights go to 0, Brier goes to 0.1², and twice the corrected covariance to (0.8 + 0.7) / 3.
+    expected = torch.tensor(0.5 / 0.51 if light > 1e-9 else math.nan, dtype=torch.float64)
+    metric = PCCC("binary")
+    for value in (metric(p, y.long(), w), metric.compute()):
+        torch.testing.assert_close(value, expected, rtol=0, atol=1e-6, equal_nan=True)
+
+
 def test_a_step_is_nan_even_if_two_faults_of_one_row_would_cancel():
     preds = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.8, 0.1], [0, 0, 0]])
     assert PCCC("multiclass", 3)(preds, torch.tensor([0, 1, -100])).isnan()

@@ -15,6 +15,9 @@ from torch_pccc._state.arithmetic import RESIDUE, at_least, at_most, constant, l
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.agreement.options import Options
 
+# If one row outweighs the rest so far that a smaller share of the pairs is distinct, rounding would decide P-CCC.
+LEAST_DISTINCT_PAIRS = 1e-9
+
 
 class Moments(NamedTuple):
     """Means over the rows: one number each if the classes are pooled, and otherwise one for each class."""
@@ -52,7 +55,7 @@ def moments_by_part(sums: Sums, options: Options) -> Moments:
     covariance = covariance - where(is_rounding, constant(covariance), 0)
 
     distinct_pairs = 1 - sums.ww / w / w  # the share of pairs with i ≠ j
-    paired = (sums.count > 1) & (distinct_pairs > 0)
+    paired = (sums.count > 1) & (distinct_pairs > LEAST_DISTINCT_PAIRS)
     removed = 2 * covariance / where(paired, distinct_pairs, 1) if options.estimator == "u" else 2 * covariance
     occurs = sums.y[..., 0] > 0 if options.average == "macro" else None
     return Moments(sums.rr / w, removed, covariance, label_variance, seen, paired, labels_vary, occurs)

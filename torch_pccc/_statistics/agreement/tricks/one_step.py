@@ -31,6 +31,7 @@ from torch_pccc._state.arithmetic import (
     to_tensor,
     where,
 )
+from torch_pccc._statistics.agreement.estimate import LEAST_DISTINCT_PAIRS
 from torch_pccc._statistics.agreement.options import Options
 
 # On the CPU, the passes over a larger batch cost more than the operations that they save.
@@ -163,7 +164,7 @@ def _weighted_means(r_p_y: Any, heaviest: Any, shares: Any, options: Options) ->
     p_y -= heaviest[1:]
     y -= shares.T @ y
     weighted = r_p_y[:2] * shares
-    distinct_pairs = _nan_unless_above(1 - _inner(shares, shares), 0)
+    distinct_pairs = _nan_unless_above(1 - _inner(shares, shares), LEAST_DISTINCT_PAIRS)
     return _Means(_products(weighted[0], r, options), _products(weighted[1], y, options), distinct_pairs)
 
 
