@@ -91,17 +91,23 @@ def cost_model(device, rng):
 
 def forward_launches():
     """Yield (what, value, unit, most allowed)."""
-    batch, weights = _meta((256, 1000), torch.float32), torch.empty(256, device="meta")
+    (x, y), weights = _meta((256, 1000), torch.float32), torch.empty(256, device="meta")
     cases = {
-        "logits": ({}, batch),
-        "logits, with `confidence`": ({"confidence": 0.95}, batch),
-        "probabilities": ({"from_logits": False}, batch),
-        "logits, with `ignore_index`": ({"ignore_index": -100}, batch),
-        "logits, with sample weights": ({}, (*batch, weights)),
-        "logits, for each class": ({"average": None}, batch),
+        "logits": ({}, (x, y)),
+        "logits, with `confidence`": ({"confidence": 0.95}, (x, y)),
+        "probabilities": ({"from_logits": False}, (x, y)),
+        "logits, with `ignore_index`": ({"ignore_index": -100}, (x, y)),
+        "logits, with sample weights": ({}, (x, y, weights)),
+        "logits, for each class": ({"average": None}, (x, y)),
+        "logits, as a macro average": ({"average": "macro"}, (x, y)),
+        "logits of ordered classes": ({"weights": "quadratic"}, (x, y)),
+        "logits, with soft labels": ({}, (x, x)),
+        "multilabel logits, with float labels": ({"task": "multilabel"}, (x, x)),
+        "multilabel logits, with `ignore_index`": ({"task": "multilabel", "ignore_index": -100}, (x, x)),
     }
+    defaults = {"task": "multiclass", "num_classes": 1000, "num_labels": 1000, "from_logits": True}
     for what, (options, inputs) in cases.items():
-        metric = PCCC("multiclass", 1000, **{"from_logits": True} | options).to("meta")
+        metric = PCCC(**defaults | options).to("meta")
         for _ in range(5):
             metric(*inputs)
         with Costs() as costs:

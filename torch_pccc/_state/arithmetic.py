@@ -93,6 +93,13 @@ def nan_where(condition: Any, value: Any) -> Any:
     return value * np.nan if condition else value
 
 
+def nan_unless_above(values: Any, bound: float) -> Any:
+    """Return the values that are above a bound, with NaN for the others."""
+    if isinstance(values, Tensor):
+        return torch.threshold(values, bound, np.nan)
+    return where(values > bound, values, np.nan)
+
+
 def nan_if(condition: Any, values: dict[str, Any]) -> dict[str, Any]:
     """Do as `nan_where` for named values."""
     if not isinstance(condition, Tensor) and not condition:

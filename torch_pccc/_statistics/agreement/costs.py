@@ -24,6 +24,7 @@ class Costs:
         self.name = weights if isinstance(weights, str) else hashlib.sha256(matrix.tobytes()).hexdigest()[:12]
         self.argument = weights if isinstance(weights, str) else matrix.tolist()  # as plain values, for a pickle
         self.largest = float(matrix.max())
+        self.tell_all_apart = np.count_nonzero(matrix <= 1e-9 * self.largest) == classes
         # The inner products of the classes as points whose squared distances are the costs, with the last at 0.
         inner_products = (matrix[:, -1:] + matrix[-1:] - matrix) / 2
         lengths, directions = np.linalg.eigh(inner_products)

@@ -122,7 +122,7 @@ class AgreementStatistic(Statistic):
         return super().block_sums(block, by_row)
 
     def headline_of_batch(self, batch: Batch) -> dict[str, Tensor] | None:
-        fits = self._takes_tricks(batch) and one_step.fits(batch, self.rules)
+        fits = _is_only_for_its_value(batch) and one_step.fits(batch, self.options)
         return one_step.scores(batch, self.rules, self.options) if fits else None
 
     def way_to_partial_sums(self, batch: Batch) -> Callable[[Batch], PartialSums] | None:
@@ -146,7 +146,11 @@ class AgreementStatistic(Statistic):
         return narrow_images if narrow_images.fits(batch) else narrow_logits
 
     def _takes_tricks(self, batch: Batch) -> bool:
-        return self.options.costs is None and not batch.needs_gradient and not only_operations_count()
+        return self.options.costs is None and _is_only_for_its_value(batch)
 
     def _takes_pooled_tricks(self, batch: Batch) -> bool:
         return self.options.pooled and self._takes_tricks(batch)
+
+
+def _is_only_for_its_value(batch: Batch) -> bool:
+    return not batch.needs_gradient and not only_operations_count()

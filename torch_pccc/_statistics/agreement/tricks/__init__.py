@@ -9,5 +9,6 @@ None is needed for a right result, and none has a gradient. `AgreementStatistic`
 | `narrow_logits.py` | There, other large batches of multiclass logits without weights |
 | `in_place.py` | Anything but ordered classes, also row by row for intervals |
 
-`one_step.py` gives the value of a small batch without its sums, and `two_outcomes.py` the sums of binary clusters.
+`one_step.py` gives the value of a small batch without its sums, from what `step_rows.py` reads. `two_outcomes.py`
+gives the sums of binary clusters.
 """
