@@ -142,3 +142,17 @@ def test_a_subclass_keeps_what_it_adds():
     for twin in (metric.clone(), pickle.loads(pickle.dumps(metric))):
         assert (type(twin), twin.name, twin.threshold) == (Named, "mine", 0.5)
         close(twin.compute(), oracle.agreement(*draw("binary"), "binary")[0])
+
+
+class WithItsEntries(PCCC):
+    def __init__(self):
+        super().__init__("binary")
+        self.logged = self.scalars("val/")
+
+
+def test_a_subclass_may_keep_its_own_scalars():
+    metric, (p, y) = stream(WithItsEntries(), *draw("binary")), draw("binary", seed=1)
+    for twin in (metric.clone(), pickle.loads(pickle.dumps(metric))):
+        twin.reset()
+        twin.update(p, y)
+        close(twin.logged["val/pccc"].compute(), oracle.agreement(p, y, "binary")[0])

@@ -146,7 +146,7 @@ class StreamingMetric[Record](BareMetric):
         """Return metrics for `self.log_dict`. They share this metric's one update and one sync."""
         if not self._scalars:
             raise ValueError(f"{self!r} has too many classes to log each. Average them, or use `summary()`.")
-        return Scalars(self, {prefix + key: scalar for key, scalar in self._scalars.items()})
+        return Scalars(self, self._scalars, prefix)
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot `val`, or else the current value with its interval. Return the figure and axes."""

@@ -10,6 +10,7 @@ from torchmetrics.metric import jit_distributed_available
 from torch_pccc._distributed.collectives import place
 from torch_pccc._metric.adapter import StreamingMetric
 from torch_pccc._metric.old_pickles import upgraded
+from torch_pccc._metric.scalars import Scalars
 from torch_pccc._state import format_1, saved
 
 ENTRY = "saved._extra_state"
@@ -145,12 +146,16 @@ class SavableMetric[Record](StreamingMetric[Record]):
         if self.distributed_available_fn is not jit_distributed_available:
             settings["distributed_available_fn"] = self.distributed_available_fn
         added = {name: {k: v for k, v in vars(self)[name].items() if k not in self._own_names} for name in _MEMBERS}
+        attributes = {name: value for name, value in vars(self).items() if name not in self._own_names}
+        # A copy of the metric's own entries cannot be made before that of the metric.
+        own = {name: one.prefix for name, one in attributes.items() if isinstance(one, Scalars) and one.parent is self}
         return {
             "arguments": self._arguments | settings | {"drop_padding": self.drop_padding},
             "persistent": self._persistent[self._name],
             "persistent_by_name": self._persistent,  # `ClasswiseWrapper` holds this very dict, and so must its copy
             "members": added,
-            "attributes": {name: value for name, value in vars(self).items() if name not in self._own_names},
+            "attributes": {name: value for name, value in attributes.items() if name not in own},
+            "prefixes_of_scalars": own,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -174,5 +179,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
         by_name.update(self._persistent)
         self._persistent = by_name
         vars(self).update(description["attributes"])
+        for name, prefix in description.get("prefixes_of_scalars", {}).items():
+            vars(self)[name] = ours.scalars(self, prefix)  # type: ignore[attr-defined]
         for name, members in description["members"].items():
             vars(self)[name].update(members)

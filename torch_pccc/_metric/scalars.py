@@ -113,12 +113,12 @@ class Scalars(dict[str, Metric]):
     An entry that is read on its own syncs on its own: a rank cannot know whether another has had rows in between.
     """
 
-    def __init__(self, parent: Parent, entries: dict[str, Metric]) -> None:
-        super().__init__(entries)
-        self._parent = parent
+    def __init__(self, parent: Parent, entries: dict[str, Metric], prefix: str) -> None:
+        super().__init__({prefix + key: entry for key, entry in entries.items()})
+        self.parent, self.prefix = parent, prefix
 
     def __iter__(self) -> Iterator[str]:
-        with self._parent._sharing_one_sync():
+        with self.parent._sharing_one_sync():
             yield from super().__iter__()
 
     def items(self) -> Any:
