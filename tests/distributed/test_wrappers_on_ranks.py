@@ -1,13 +1,15 @@
 """TorchMetrics' wrappers and collections on two ranks."""
 
 import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import MetricCollection
 from torchmetrics.wrappers import ClasswiseWrapper, Running
 
 import oracle
 from ranks import on_ranks
 from samples import close, draw, make, stream
-from torch_pccc import PCCC, BrierScore, Concordance
+from torch_pccc import PCCC, BrierScore, Concordance, without_padding
 
 P, Y = draw("multiclass", 41)
 VALUE, BRIER = oracle.agreement(P, Y, "multiclass")
@@ -50,3 +52,42 @@ def synced_follower(rank):
 @pytest.mark.parametrize("program", [idle_after_a_reset, synced_follower])
 def test_members_that_share_their_sums_report_the_current_rows_of_all_ranks(program):
     close(on_ranks(2, program), [[BRIER, VALUE]] * 2)
+
+
+def merged_after_a_load_and_while_synced(rank):
+    outcomes = []
+    for cls, options in [(PCCC, {"confidence": 0.95, "keep_units": True}), (Concordance, {})]:
+        saved, resumed, after_load, while_synced, reloaded = (make("multiclass", cls=cls, **options) for _ in range(5))
+        saved.persistent(True)
+        resumed.load_state_dict(stream(saved, P[rank:20:2], Y[rank:20:2]).whole_state_dict())
+        after_load.merge_state(stream(resumed, P[20 + rank :: 2], Y[20 + rank :: 2]))
+        with resumed.sync_context():
+            while_synced.merge_state(resumed)
+            while_synced.merge_state(resumed.metric_state)
+        while_synced.persistent(True)
+        reloaded.load_state_dict(while_synced.state_dict())
+        outcomes.append([total.summary().count for total in (after_load, while_synced.clone(), reloaded)])
+        outcomes.append(after_load.compute())
+    return outcomes
+
+
+def test_a_merge_counts_loaded_or_synced_rows_once_and_not_once_for_each_rank():
+    for counts, value, counts_of_ranking, _ in on_ranks(2, merged_after_a_load_and_while_synced):
+        assert counts == counts_of_ranking == [41, 82, 82]
+        close(value, VALUE)
+
+
+def merged_after_a_doubtful_drop(rank):
+    rows = TensorDataset(draw("binary", 23)[0], (torch.arange(23) == 22).long())
+    metric, total, running = PCCC("binary"), PCCC("binary"), Running(PCCC("binary"), 10)
+    for p, y in without_padding(DataLoader(rows, 4, sampler=DistributedSampler(rows, shuffle=False))):
+        for one in (metric, running):
+            one.update(p.flip(0), y.flip(0))
+    total.merge_state(metric)
+    for one in (metric, total, running):
+        with pytest.raises(ValueError, match="could not be located"):
+            one.compute()
+
+
+def test_a_refusal_that_needs_all_ranks_survives_a_merge():
+    on_ranks(2, merged_after_a_doubtful_drop)

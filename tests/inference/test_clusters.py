@@ -240,3 +240,25 @@ def test_hard_binary_labels_give_the_clustered_interval_of_the_same_labels_as_re
 def test_wrong_binary_labels_in_clusters_are_reported():
     with pytest.raises(ValueError, match="`target` has 2 invalid entries"):
         agreement(A[0], [0, 1, 7, -3, 1, 0], "binary", cluster=[0, 0, 1, 1, 2, 2], confidence=0.95)
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_merged_streams_keep_their_units_as_one_stream_would(with_ids):
+    (p, y), ids = draw("binary", 60), torch.arange(60) % 7 if with_ids else None
+    total, whole = (PCCC("binary", confidence=0.95, keep_units=True) for _ in range(2))
+    whole.update(p, y, cluster=ids)
+    for rows in torch.arange(60).split(4):
+        shard = PCCC("binary", confidence=0.95, keep_units=True)
+        shard.update(p[rows], y[rows], cluster=ids[rows] if with_ids else None)
+        total.merge_state(shard)
+    close(total.summary().pccc_se, agreement(p, y, "binary", confidence=0.95, cluster=ids).pccc_se)
+    close(total.summary().compare(whole.summary()).pccc.se, 0)
+
+
+def test_short_streams_of_very_many_classes_merge_into_a_sound_interval():
+    (p, y), total = draw("multiclass", 120, 1100), PCCC("multiclass", 1100, confidence=0.95)
+    for rows in torch.arange(120).split(1):
+        shard = PCCC("multiclass", 1100, confidence=0.95)
+        shard.update(p[rows], y[rows])
+        total.merge_state(shard)
+    close(total.summary().pccc_se / agreement(p, y, "multiclass", confidence=0.95).pccc_se, 1, 0.3)

@@ -197,3 +197,16 @@ def test_a_copy_of_a_module_does_not_take_its_old_rows_into_its_next_run():
     fit(KeepsItsBest(metric=PCCC("binary")), max_epochs=1)
     (values,) = trainer().validate(KeepsItsBest.best, loader(*A, size=4), verbose=False)
     close(values["pccc"], oracle.agreement(*A, "binary")[0], 1e-6)
+
+
+@pytest.mark.parametrize("logs", [False, True])
+def test_a_run_after_an_exception_starts_without_the_rows_of_the_broken_epoch(logs):
+    def break_off(self, _):
+        raise RuntimeError("broken off")
+
+    module = Improving(PCCC("binary"), break_off, lambda self: self.seen.append(self.metric.compute()))
+    with pytest.raises(RuntimeError, match="broken off"):
+        trainer().validate(module, loader(P, Y, size=4), verbose=False)
+    module.step = (lambda self, _: self.log("pccc", self.metric)) if logs else None
+    trainer().validate(module, loader(P, Y, size=4), verbose=False)
+    close(module.seen, [values_in(0)[0]])

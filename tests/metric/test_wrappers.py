@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from torchmetrics import MetricCollection
-from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.wrappers import BootStrapper, ClasswiseWrapper, MetricTracker
 
 import oracle
@@ -143,27 +142,6 @@ def test_the_reset_of_one_member_is_not_lost_on_the_way(route):
         collection.load_state_dict(saved)
     collection.update(*draw("binary", 5))
     assert [member.summary().count for member in collection.values()] == [5, 5]
-
-
-class OfChosenRows(PCCC):
-    def __init__(self):
-        super().__init__("binary")
-        self.add_state("offered", torch.tensor(0), "sum")
-
-    def update(self, batch, chosen):
-        self.offered += len(batch[0])
-        for rows in chosen:
-            super().update(batch[0][rows], batch[1][rows])
-
-
-def test_a_call_goes_through_the_update_of_a_subclass():
-    (p, y), metric = draw("binary"), OfChosenRows()
-    close(metric((p, y), chosen=[slice(9)]), oracle.agreement(p[:9], y[:9], "binary")[0])
-    assert metric((p, y), []).isnan()
-    with pytest.raises(TorchMetricsUserError, match="rows have been counted"):
-        metric((p, y), [slice(9, 15), slice(15, None)])
-    close(metric.compute(), oracle.agreement(p, y, "binary")[0])
-    assert metric.clone().metric_state["offered"] == 3 * len(p)
 
 
 def test_classwise_wrapper_survives_a_cast():

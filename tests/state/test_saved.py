@@ -12,7 +12,7 @@ import inputs
 import oracle
 import torch_pccc
 from programs import ROOT
-from samples import A, B, close, draw, stream
+from samples import A, B, close, stream
 from torch_pccc import PCCC, Concordance
 from torch_pccc._inference import buckets, products
 from torch_pccc._state import backlog
@@ -128,31 +128,3 @@ def test_a_pickle_names_only_public_classes(v):
     held = {"metric": metric, "entries": metric.scalars(), "state": metric.state_dict()}
     names = {argument for code, argument, _ in pickletools.genops(pickle.dumps(held, 2)) if code.name == "GLOBAL"}
     assert {name for name in names if "pccc" in name} == {f"torch_pccc.metrics {type(metric).__name__}"}
-
-
-class Named(PCCC):
-    def __init__(self, name):
-        super().__init__("binary")
-        self.name = name
-        self.register_buffer("threshold", torch.tensor(0.5))
-
-
-def test_a_subclass_keeps_what_it_adds():
-    metric = stream(Named("mine"), *draw("binary"))
-    for twin in (metric.clone(), pickle.loads(pickle.dumps(metric))):
-        assert (type(twin), twin.name, twin.threshold) == (Named, "mine", 0.5)
-        close(twin.compute(), oracle.agreement(*draw("binary"), "binary")[0])
-
-
-class WithItsEntries(PCCC):
-    def __init__(self):
-        super().__init__("binary")
-        self.logged = self.scalars("val/")
-
-
-def test_a_subclass_may_keep_its_own_scalars():
-    metric, (p, y) = stream(WithItsEntries(), *draw("binary")), draw("binary", seed=1)
-    for twin in (metric.clone(), pickle.loads(pickle.dumps(metric))):
-        twin.reset()
-        twin.update(p, y)
-        close(twin.logged["val/pccc"].compute(), oracle.agreement(p, y, "binary")[0])

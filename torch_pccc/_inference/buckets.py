@@ -31,10 +31,14 @@ class Slots:
         """Add a run of rows, which may be parts of units."""
         ids = _ids(run)
         slot = ids % self.slots
-        # With a pseudo-random sign, units that share a slot add no bias to Σ (g·z)², even if they are correlated.
-        sign = 1 - 2 * (_scrambled(ids) & 1)
-        add_rows(state.slot_sums, slot, run.units.z * sign[:, None])
+        add_rows(state.slot_sums, slot, run.units.z * _signs(ids)[:, None])
         add_rows(state.slot_rows, slot, run.units.counted[..., None].double())
+
+    def renumbered(self, state: Sums, offset: int) -> dict[str, Tensor]:
+        """Return the fields with each unit's id larger by an offset."""
+        ids = torch.arange(self.slots, device=state.slot_sums.device)
+        sums = state.slot_sums * (_signs(ids) * _signs(ids + offset))[:, None]
+        return {"slot_rows": state.slot_rows.roll(offset, 1), "slot_sums": sums.roll(offset, 1)}
 
     def read(self, state: Sums, g: Tensor) -> Reading:
         """Return the sums over the slots."""
@@ -77,6 +81,11 @@ class Groups:
         state.units += run.units.counted.sum(1)
         add_rows(state.group_sums, _scrambled(_ids(run)) % self.groups, run.units.z)
 
+    def renumbered(self, state: Sums, offset: int) -> dict[str, Tensor]:
+        """Return the sums in other groups, or short streams that are merged would all fill the same few."""
+        turn = int(_scrambled(torch.tensor(offset, device="cpu")))
+        return {"group_sums": state.group_sums.roll(turn % self.groups, 1)}
+
     def read(self, state: Sums, g: Tensor) -> Reading:
         """Return estimates of the sums over the units."""
         groups = Units(state.group_sums, g.new_ones(1, self.groups, dtype=torch.bool))
@@ -99,6 +108,11 @@ class Groups:
 def _ids(run: Run) -> Tensor:
     cluster = run.rows.cluster
     return torch.arange(run.rows.rows, device=run.units.z.device) if cluster is None else cluster
+
+
+def _signs(ids: Tensor) -> Tensor:
+    """With a pseudo-random sign, units that share a slot add no bias to Σ (g·z)², even if they are correlated."""
+    return 1 - 2 * (_scrambled(ids) & 1)
 
 
 def _scrambled(ids: Tensor) -> Tensor:

@@ -111,6 +111,12 @@ class StatisticAccumulator(Additive[Any]):
             state[: totals.size] += totals.pack(run.sums | over_rows)
         return state
 
+    def renumbered(self, state: Tensor, offset: int) -> Tensor:
+        if not isinstance(self.spread, Slots | Groups):
+            return state
+        named = self.fields.view(state)
+        return self.fields.pack(vars(named) | self.spread.renumbered(named, offset))
+
     def to_fields(self, state: Tensor) -> dict[str, Tensor]:
         named = self.fields.view(state)
         return vars(named) | ({} if self.spread is None else self.spread.to_fields(named))

@@ -15,10 +15,10 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torch_pccc._distributed.collectives import Channel, Gather
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.tracing import has_values, traced, uncompiled
-from torch_pccc._metric import own_update
+from torch_pccc._metric import added_states, own_methods
 from torch_pccc._metric.base import BareMetric
 from torch_pccc._metric.life import progress
-from torch_pccc._metric.loan import is_held_by, last_loan, sample_of
+from torch_pccc._metric.loan import is_held_by, last_loan, origin_of
 from torch_pccc._metric.pipeline import Pipeline
 from torch_pccc._metric.scalars import Logged, Scalar, Scalars
 from torch_pccc._metric.stream import Stream
@@ -77,7 +77,7 @@ class StreamingMetric[Record](BareMetric):
         """
         if self._is_synced:
             self._require_unsynced()
-        if (call := own_update.open_call.get()) is not None and call.metric is self:
+        if (call := own_methods.open_call(self)) is not None:
             call.values.append(StreamingMetric.forward(self, preds, target, sample_weight, cluster))
         else:
             self._pipeline.update((preds, target, sample_weight, cluster))
@@ -90,20 +90,11 @@ class StreamingMetric[Record](BareMetric):
         inputs = preds, target, sample_weight, cluster
         return self._pipeline.step(inputs, self._field, bool(self.is_differentiable), self._channel_of_steps())
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        """A call must go through a subclass's `update`, as it does in TorchMetrics."""
-        super().__init_subclass__(**kwargs)
-        if cls.update is not StreamingMetric.update and cls.forward is StreamingMetric.forward:
-            cls.forward = own_update.forward  # type: ignore[method-assign]
-
-    def _step_without_rows(self) -> Tensor | None:
-        self._pipeline.step_without_rows(self._channel_of_steps())
-        return self._forward_cache
-
     def reset(self) -> None:
         """Forget all rows and faults."""
         self._pipeline.reset()
-        vars(self).update(_is_synced=False, _unsynced=None, _shared=None)
+        added_states.reset(self)
+        vars(self).update(_is_synced=False, _unsynced=None, _shared=None, _cache=None)
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Add the rows of a metric with the same options, or of its `metric_state`. It is left as it is."""
@@ -113,6 +104,8 @@ class StreamingMetric[Record](BareMetric):
         if not isinstance(states, dict) or self._name not in states:
             got = f"a state named {list(other)}" if isinstance(other, dict) else repr(other)
             raise ValueError(f"Only metrics with the same options can be merged. This is {self!r}, got {got}.")
+        if missing := added_states.of(self).keys() - states.keys():
+            raise ValueError(f"The metric to merge lacks the states {sorted(missing)}.")
         self._reduce_states(states)
 
     @uncompiled
@@ -123,6 +116,8 @@ class StreamingMetric[Record](BareMetric):
             ValueError: If any rank was given wrong values since the last `reset`.
         """
         pipeline = self._pipeline
+        if (call := own_methods.open_call(self)) is not None and call.values:
+            return pipeline.step_values.record()  # type: ignore[no-any-return]
         with pipeline.lock:
             if self._has_cached_record():
                 return _with_own_tensors(pipeline.record)  # type: ignore[no-any-return]
@@ -135,6 +130,8 @@ class StreamingMetric[Record](BareMetric):
     def compute(self) -> Tensor:
         """Return the value over all rows on all ranks, in float64. Every rank must call this."""
         pipeline = self._pipeline
+        if (call := own_methods.open_call(self)) is not None and call.values:
+            return call.values[0]
         with pipeline.lock:
             if self._has_cached_record() or traced() or self.device.type == "meta":
                 return self._picked(self.summary(), Logged(self._field))
@@ -187,6 +184,27 @@ class StreamingMetric[Record](BareMetric):
             if has_values(count) and not count.any():
                 warnings.warn(f"`compute` was called on {self!r} before `update`.", stacklevel=4)
 
+    # Subclasses, whose `update` and `compute` are used wherever TorchMetrics would use them.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if (cls._overrides("update") or cls._overrides("compute")) and not cls._overrides("forward"):
+            cls.forward = own_methods.forward  # type: ignore[method-assign]
+
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(StreamingMetric, method)
+
+    def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
+        return own_methods.restarting(self, update) if self._overrides("update") else update
+
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        return own_methods.syncing(self, compute) if self._overrides("compute") else compute
+
+    def _step_without_rows(self) -> Tensor | None:
+        self._pipeline.step_without_rows(self._channel_of_steps())
+        return self._forward_cache
+
     # Ranks.
 
     @property
@@ -203,9 +221,11 @@ class StreamingMetric[Record](BareMetric):
         """Hold the rows of all ranks until `unsync`."""
         if should_sync and (distributed_available or self.distributed_available_fn)():
             self._require_unsynced()
-            pipeline = self._pipeline
+            pipeline, channel = self._pipeline, self._channel(dist_sync_fn, process_group)
             with pipeline.lock:
-                whole = pipeline.stream.holding(pipeline.across_ranks(self._channel(dist_sync_fn, process_group)))
+                whole = pipeline.stream.holding(pipeline.across_ranks(channel))
+                self._cache = added_states.sync(self, channel)
+                whole.is_on_all_ranks = True
                 self._unsynced, self._is_synced, pipeline.stream, pipeline.record = pipeline.stream, True, whole, None
 
     def unsync(self, should_unsync: bool = True) -> None:
@@ -214,12 +234,8 @@ class StreamingMetric[Record](BareMetric):
             if self._unsynced is None:
                 raise TorchMetricsUserError("The metric is not synced.")
             self._unsynced.move(self.device)
-            self._pipeline.stream, self._pipeline.record, self._unsynced, self._is_synced = (
-                self._unsynced,
-                None,
-                None,
-                False,
-            )
+            self._pipeline.stream, self._pipeline.record = self._unsynced, None
+            vars(self).update(self._cache or {}, _is_synced=False, _unsynced=None, _cache=None)
 
     @contextmanager
     def sync_context(
@@ -298,14 +314,15 @@ class StreamingMetric[Record](BareMetric):
             if not self._is_synced:  # or the rows of all ranks would give way to the leader's own
                 pipeline.follow(lender)
         elif _is_whole(value) and not is_held_by(pipeline, value):  # ClasswiseWrapper would cast it
-            pipeline.hold(pipeline.accumulator.from_tensors(value))
+            pipeline.hold(pipeline.accumulator.from_tensors(value), origin_of(value))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         incoming, pipeline = incoming_state[self._name], self._pipeline
         if _is_whole(incoming):
-            pipeline.merge(pipeline.accumulator.from_tensors(incoming), sample_of(incoming))
+            pipeline.merge(pipeline.accumulator.from_tensors(incoming), origin_of(incoming))
         elif len(incoming) and (isinstance(incoming, list) or incoming.any()):  # otherwise an unused slot of Running
             raise ValueError("The state to merge was cast to a lower precision. Keep its wrapper from `.to(dtype)`.")
+        added_states.apply(self, lambda holder: holder._reduce_states(incoming_state))
 
     @property
     def _update_count(self) -> int:
@@ -318,7 +335,8 @@ class StreamingMetric[Record](BareMetric):
 
     @property  # type: ignore[override]
     def _forward_cache(self) -> Tensor | None:
-        return self._pipeline.step_values.get(self._field)
+        values = self._pipeline.step_values
+        return values.get(self._field) if values.of_subclass is None else values.of_subclass
 
     @_forward_cache.setter
     def _forward_cache(self, value: None) -> None:
@@ -329,8 +347,10 @@ class StreamingMetric[Record](BareMetric):
         """The device of the state, which follows the input."""
         return self._pipeline.stream.device
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any, **__: Any) -> Self:
-        """Follow the device alone. Every `*-true` precision casts the module, and must not cast the sums."""
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:  # type: ignore[override]
+        """The rows follow the device alone. Every `*-true` precision casts the module, and must not cast the sums."""
+        torch.nn.Module._apply(self, fn, recurse)
+        added_states.apply(self, lambda holder: holder._apply(fn))
         device = fn(torch.empty(0, device=_CPU if self.device.type == "meta" else self.device)).device
         with self._pipeline.lock:
             self._pipeline.stream.move(_CPU if device.type == "mps" else device)

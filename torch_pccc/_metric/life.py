@@ -22,6 +22,11 @@ class Phase(NamedTuple):
     is_resumed: bool = False  # whether the epoch began before a checkpoint
 
     @property
+    def is_never_reported(self) -> bool:
+        """Whether rows of this phase may be left unread through no fault of the user's."""
+        return self.is_sanity_check or self.epoch in broken_epochs
+
+    @property
     def order(self) -> int:
         """A number that grows from phase to phase, and is the same on all ranks."""
         return self.epoch * _MOST_LOADERS + (_MOST_LOADERS - 1 if self.loader is None else self.loader)
@@ -39,6 +44,8 @@ class Progress:
 
 
 progress = Progress()
+# The epochs that an exception ended.
+broken_epochs: set[int | None] = set()
 
 
 class Life:
@@ -60,7 +67,7 @@ class Life:
     @property
     def _may_be_dropped(self) -> bool:
         is_over = all(phase.epoch != progress.open_training_epoch for phase in self.phases)
-        return is_over and (self.reported or all(phase.is_sanity_check for phase in self.phases))
+        return is_over and (self.reported or all(phase.is_never_reported for phase in self.phases))
 
     def for_a_copy(self) -> "Life":
         """Return the life of a copy of the rows. Nothing will report and reset it, so they count as reported."""

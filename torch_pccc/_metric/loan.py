@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_pccc._distributed.replicas import Sample
 from torch_pccc._input.tracing import has_values
+from torch_pccc._metric.origin import UNKNOWN, Origin
 from torch_pccc._metric.pipeline import Pipeline
 
 # By the first tensor of each state, for as long as that lives.
-_samples: Any = WeakIdKeyDictionary()
+_origins: Any = WeakIdKeyDictionary()
 
 
 class _LastLoan(threading.local):
@@ -30,11 +30,12 @@ class _LastLoan(threading.local):
         """Return a pipeline's state as tensors, and remember whose it is."""
         with pipeline.lock:
             stream = pipeline.stream
-            state = pipeline.accumulator.to_tensors(stream.lent())
+            rows, origin = stream.lent()
+            state = pipeline.accumulator.to_tensors(rows)
             self.lender, self._stream = weakref.ref(pipeline), weakref.ref(stream)
             self._first_tensor, self._updates = weakref.ref(_listed(state)[0]), pipeline.updates
-            if stream.sample.values:
-                _samples[_listed(state)[0]] = stream.sample
+            if any(origin):
+                _origins[_listed(state)[0]] = origin
         return state
 
     def is_current(self, state: Any) -> bool:
@@ -47,9 +48,9 @@ class _LastLoan(threading.local):
 last_loan = _LastLoan()
 
 
-def sample_of(state: Any) -> Sample | None:
-    """Return the sample by which ranks can tell that they hold the same rows in a state that was taken."""
-    return _samples.get(_listed(state)[0])  # type: ignore[no-any-return]
+def origin_of(state: Any) -> Origin:
+    """Return where the rows of a state that was taken came from."""
+    return _origins.get(_listed(state)[0], UNKNOWN)  # type: ignore[no-any-return]
 
 
 def is_held_by(pipeline: Pipeline[Any], state: Any) -> bool:

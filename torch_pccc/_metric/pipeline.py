@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 from torch_pccc._distributed import running
 from torch_pccc._distributed.collectives import Channel
 from torch_pccc._distributed.loop import MetricInfo, next_serial
-from torch_pccc._distributed.replicas import Sample
 from torch_pccc._input import tracing
 from torch_pccc._input.arrays import Data
 from torch_pccc._input.batch import Batch, read_batch
@@ -18,8 +18,10 @@ from torch_pccc._input.familiar import Familiar
 from torch_pccc._input.shapes import Arrangement
 from torch_pccc._metric import gradient
 from torch_pccc._metric.life import Life, Phase, progress
+from torch_pccc._metric.origin import Origin
 from torch_pccc._metric.routine import Routine
-from torch_pccc._metric.stream import StepValues, Stream
+from torch_pccc._metric.step_values import StepValues
+from torch_pccc._metric.stream import Stream
 from torch_pccc._state.accumulator import Accumulator
 from torch_pccc._state.backlog import is_small
 
@@ -45,7 +47,7 @@ class Pipeline[Record]:
 
     def _begin(self, life: Life, device: torch.device) -> None:
         self.stream, self.life, self.updates = Stream(self.accumulator, device, self.group), life, 0
-        self.step_values = StepValues({})
+        self.step_values = StepValues(self.accumulator, {})
         self.record: Any = None  # of the rows as they are now, if it has been worked out
         self.leader: Pipeline[Any] | None = None  # the member of a collection whose rows these are a copy of
 
@@ -56,22 +58,31 @@ class Pipeline[Record]:
                 self.leader.life.spent = True  # at its next update, since it may be read until then
             self._begin(Life(), self.stream.device)
 
+    def restart_if_due(self, reset: Callable[[], None] = lambda: None) -> None:
+        """Start afresh, with a call of `reset`, if rows that come now must not join those that are there."""
+        with self.lock:
+            if (life := self.life.next_life(progress.phase)) is not None:
+                reset()
+                self._begin(life, self.stream.device)
+
     def follow(self, leader: "Pipeline[Any]") -> None:
         """Hold the same rows as another member of a collection, which is updated on behalf of both."""
         with leader.lock, self.lock:
             self.stream, self.leader, self.record = leader.stream.copy(self.accumulator), leader, None
 
-    def hold(self, state: Any) -> None:
+    def hold(self, state: Any, origin: Origin) -> None:
         """Replace the rows with those of a state that a wrapper hands back."""
         with self.lock:
-            self.stream, self.record = self.stream.holding(state), None
+            self.stream, self.record = self.stream.holding(None if any(origin) else state), None
+            if any(origin):
+                self.stream.merge(state, origin)
 
-    def merge(self, state: Any, sample: Sample | None) -> None:
-        """Add the rows of a state, which is left as it is, with a sample of them if there is one."""
+    def merge(self, state: Any, origin: Origin) -> None:
+        """Add the rows of a state, which is left as it is."""
         with self.lock:
             if self.life.spent:  # or the next update would drop these rows with the old ones
                 self._begin(Life(), self.stream.device)
-            self.stream.merge(state, sample)
+            self.stream.merge(state, origin)
             self.updates, self.record = self.updates + 1, None
 
     def update(self, inputs: Inputs) -> None:
@@ -206,8 +217,7 @@ class Pipeline[Record]:
 
     def _restart_if_phase_is_new(self) -> None:
         """Rows that were reported, or loaded from a finished epoch, must not join those of a new epoch or loader."""
-        if (life := self.life.next_life(progress.phase)) is not None:
-            self._begin(life, self.stream.device)
+        self.restart_if_due()
         if progress.phase is not None:
             self.life.phases.add(progress.phase)
         if self.stream.loaded:
@@ -251,7 +261,7 @@ class Pipeline[Record]:
     def _values_of(self, alone: Stream[Record], channel: Channel | None) -> StepValues:
         accumulator = self.accumulator
         state = alone.own_rows() if channel is None else alone.across_ranks(channel, copies_count=not self.drop_padding)
-        return StepValues(accumulator.headline(state), lambda: accumulator.details(state))
+        return StepValues(accumulator, accumulator.headline(state), lambda: state)
 
     def _update_from_inside_a_transform(self, inputs: Inputs) -> None:
         """The state is no part of what is differentiated or traced, and fake tensors have nothing to add to it."""

@@ -1,5 +1,6 @@
 """A metric in a state dict, in a pickle and in a copy."""
 
+import copy
 import warnings
 import weakref
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torchmetrics.metric import jit_distributed_available
 
 from torch_pccc._distributed.collectives import place
+from torch_pccc._metric import added_states
 from torch_pccc._metric.adapter import StreamingMetric
 from torch_pccc._metric.old_pickles import upgraded
 from torch_pccc._metric.scalars import Scalars
@@ -75,15 +77,19 @@ class SavableMetric[Record](StreamingMetric[Record]):
     ) -> dict[str, Any]:
         """Return this rank's rows if the metric is persistent, or all ranks' inside `sync_context`."""
         destination = {} if destination is None else destination
+        torch.nn.Module.state_dict(self, destination=destination, prefix=prefix, keep_vars=keep_vars)
+        destination.pop(prefix + ENTRY, None)  # which `_EntryHolder` left empty
+        added_states.apply(self, lambda holder: holder.state_dict(destination, prefix, keep_vars))
         if self._persistent[self._name]:
             destination[prefix + ENTRY] = self._entry()
         return destination
 
     def whole_state_dict(self, prefix: str = "") -> dict[str, Any]:
         """Return `state_dict()` with the rows of all ranks. Every rank must call this."""
-        with self.sync_context(
-            should_sync=self._persistent[self._name] and self.sync_on_compute and not self._is_synced
-        ):
+        should_sync = self._persistent[self._name] and self.sync_on_compute and not self._is_synced
+        with self.sync_context(should_sync=should_sync):
+            if should_sync:  # every rank will load the added states, and they would then count once for each
+                vars(self).update(self._cache or {})
             return self.state_dict(prefix=prefix)
 
     def _entry(self) -> saved.Entry:
@@ -104,16 +110,21 @@ class SavableMetric[Record](StreamingMetric[Record]):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        name = self._pipeline.accumulator.name
+        name, pieces, own_keys = self._pipeline.accumulator.name, None, [ENTRY]
         if prefix + ENTRY in state_dict:
             pieces = saved.read(state_dict[prefix + ENTRY], name)
         elif prefix + format_1.HEADER in state_dict:
-            pieces = [format_1.read(state_dict, prefix, name)]
-        else:
-            unexpected_keys += [key for key in state_dict if key.startswith(prefix)]
-            return
-        self._warn_of_missing_ranks(pieces)
-        self._hold(pieces)
+            pieces, own_keys = [format_1.read(state_dict, prefix, name)], [format_1.HEADER, name]
+        if pieces is not None:
+            self._warn_of_missing_ranks(pieces)
+            self._hold(pieces)
+        others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in own_keys}
+        added = {name: others.pop(prefix + name) for name in added_states.of(self) if prefix + name in others}
+        vars(self).update(copy.deepcopy(added))
+        # A buffer or parameter that the file lacks keeps its value, since files up to release 0.5 hold none.
+        torch.nn.Module._load_from_state_dict(
+            self, others, prefix, local_metadata, strict, [], unexpected_keys, error_msgs
+        )
 
     def _hold(self, pieces: list[saved.Piece]) -> None:
         stream = self._pipeline.stream.holding(None)
@@ -147,6 +158,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
             settings["distributed_available_fn"] = self.distributed_available_fn
         added = {name: {k: v for k, v in vars(self)[name].items() if k not in self._own_names} for name in _MEMBERS}
         attributes = {name: value for name, value in vars(self).items() if name not in self._own_names}
+        attributes |= self._cache or {}  # a copy is not synced
         # A copy of the metric's own entries cannot be made before that of the metric.
         own = {name: one.prefix for name, one in attributes.items() if isinstance(one, Scalars) and one.parent is self}
         return {
@@ -164,7 +176,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
         if isinstance(state["saved"], _Rows):
             state["saved"].give_to(self)
         else:
-            self._hold(saved.read(state["saved"], self._pipeline.accumulator.name))
+            self._pipeline.stream.load(saved.read(state["saved"], self._pipeline.accumulator.name))
         pipeline = self._pipeline
         pipeline.updates, pipeline.token = state["updates"], state.get("token", pipeline.token)
         pipeline.leader = _rebuilt.get(id(state.get("leader_token")))

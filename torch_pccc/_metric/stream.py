@@ -1,7 +1,7 @@
 """A stream of batches and the state that they make. It knows no framework."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,24 +15,12 @@ from torch_pccc._input import faults
 from torch_pccc._input.batch import Batch
 from torch_pccc._input.misreading import Suspicion
 from torch_pccc._metric.class_axis import ClassAxis
+from torch_pccc._metric.origin import UNKNOWN, Origin
 from torch_pccc._metric.routine import Routine
+from torch_pccc._metric.step_values import StepValues
 from torch_pccc._state import saved
 from torch_pccc._state.accumulator import Accumulator, Additive
 from torch_pccc._state.backlog import Backlog, Tensors, is_small
-
-
-class StepValues:
-    """The values of one batch. Those that cost more are worked out only if they are asked for."""
-
-    def __init__(self, headline: dict[str, Tensor], details: Callable[[], dict[str, Tensor]] = dict) -> None:
-        self._values = headline
-        self._details: Callable[[], dict[str, Tensor]] | None = details
-
-    def get(self, name: str) -> Tensor | None:
-        """Return a value, or None if there is none of that name."""
-        if name not in self._values and self._details is not None:
-            self._values, self._details = self._details() | self._values, None
-        return self._values.get(name)
 
 
 class Stream[Record]:
@@ -41,6 +29,8 @@ class Stream[Record]:
     def __init__(self, accumulator: Accumulator[Any, Record], device: torch.device, group: Any = None) -> None:
         self.accumulator, self.device = accumulator, device
         self.loaded: dict[str, saved.Piece] = {}  # rows from files, which other ranks may have loaded too
+        self._merged: dict[str, saved.Piece] = {}  # such rows, or those of all ranks, from other streams
+        self.is_on_all_ranks = False
         self.surplus = 0  # rows that a sampler of an unknown kind dealt this rank, beyond an even share
         self.balances: tuple[originals.Balance, ...] = ()  # one for each loop that had repeats
         self.group = group
@@ -100,7 +90,7 @@ class Stream[Record]:
     def show_class_axis(self, axis: int) -> None:
         """Note which axis a batch showed to be the classes'. Batches that fitted both are read that way."""
         if (state := self.class_axis.show(axis)) is not None:
-            self.merge(state)
+            self._add_state(state)
 
     def resolved(self, ambiguous: Batch) -> Batch | None:
         """Return a batch as the stream's other batches read. If none has shown how, keep it under both readings."""
@@ -114,11 +104,28 @@ class Stream[Record]:
         for name, holds in doubts.items():
             self._state = self.accumulator.add_faults(self._own_state(), faults.one(name, self.device) * holds)
 
-    def merge(self, state: Any, sample: Sample | None = None) -> None:
-        """Add a state, which is left as it is, with a sample of its rows if there is one."""
-        self._state = self.accumulator.merge(self._own_state(), self.accumulator.copy(state, self.device))
-        if sample is not None:  # once the sample is full, no batch asks for this rank's place
-            (self._rank, self._ranks), self.sample = place(self.group), self.sample.joined(sample)
+    def merge(self, state: Any, origin: Origin = UNKNOWN) -> None:
+        """Add the rows of a state, which is left as it is, as if they came after this stream's."""
+        accumulator = self.accumulator
+        self._rank, self._ranks = place(self.group)
+        pieces: list[saved.Piece] = []
+        if self._ranks > 1 and origin.is_on_all_ranks:
+            state, pieces = accumulator.empty(self.device), [saved.new_piece(accumulator.to_fields(state))]
+        elif self._ranks > 1 and origin.parts is not None:
+            state, pieces = origin.parts
+        if origin.ids_used and (offset := self._rows * self._ranks):
+            state = accumulator.renumbered(state, offset)
+            states = (accumulator.renumbered(accumulator.from_fields(piece.fields), offset) for piece in pieces)
+            pieces = [one._replace(fields=accumulator.to_fields(new)) for one, new in zip(pieces, states, strict=True)]
+        self._add_state(state)
+        for piece in pieces:  # one rank that merges the same rows twice means them to count twice
+            is_repeat = piece.identity in self._merged or piece.identity in self.loaded
+            identity = f"{piece.identity}+{len(self._merged)}" if is_repeat else piece.identity
+            self._merged[identity] = saved.Piece(identity, piece.fields)
+        self._rows += -(-origin.ids_used // self._ranks)
+        self.surplus, self.balances = self.surplus + origin.surplus, self.balances + origin.balances
+        if origin.sample is not None:
+            self.sample = self.sample.joined(origin.sample)
 
     def load(self, pieces: Iterable[saved.Piece]) -> None:
         """Take saved rows. They stay apart, so that a file which several ranks load can count once."""
@@ -142,7 +149,7 @@ class Stream[Record]:
         self._suspicion.read_back()
 
     def own_rows(self, faults_too: Iterable[str] = ()) -> Any:
-        """Return the state of the rows that were not loaded. The caller must not change it."""
+        """Return the state of the rows that are not kept apart. The caller must not change it."""
         self._flush()
         accumulator = self.accumulator
         state = accumulator.empty(self.device) if self._state is None else self._state
@@ -156,19 +163,19 @@ class Stream[Record]:
         )
 
     def all_rows(self, faults_too: Iterable[str] = ()) -> Any:
-        """Return the state of this rank's own and loaded rows. The caller must not change it."""
+        """Return the state of all the rows that this rank holds. The caller must not change it."""
         state = self.own_rows(faults_too)
-        if not self.loaded:
+        if not (pieces := self._kept_apart()):
             return state
-        return merge.with_pieces(
-            self.accumulator, self.accumulator.copy(state, self.device), self.loaded.values(), self.device
-        )
+        return merge.with_pieces(self.accumulator, self.accumulator.copy(state, self.device), pieces, self.device)
 
-    def lent(self) -> Any:
-        """Return `all_rows` to something that will keep them."""
-        state = self.all_rows()
+    def lent(self) -> tuple[Any, Origin]:
+        """Return `all_rows` to something that will keep them, and where they came from."""
+        state, pieces = self.all_rows(), self._kept_apart()
         self._is_shared = True
-        return state
+        sample, parts = self.sample if self.sample.values else None, (self.own_rows(), pieces) if pieces else None
+        ids_used = self._rows * place(self.group)[1] if self._rows else 0
+        return state, Origin(sample, self.surplus, self.balances, ids_used, self.is_on_all_ranks, parts)
 
     def across_ranks(
         self, channel: Channel, faults_too: Iterable[str] = (), age: Age = NO_AGE, copies_count: bool = False
@@ -179,12 +186,12 @@ class Stream[Record]:
             self._state = self.accumulator.compact(self._state)
         balance = originals.summed(self.balances)
         remarks = merge.Remarks(Sample() if copies_count else self.sample, self.surplus, age, balance)
-        state, loaded = self.own_rows(faults_too), list(self.loaded.values())
-        return merge.across_ranks(self.accumulator, state, remarks, loaded, channel, self.device)
+        state = self.own_rows(faults_too)
+        return merge.across_ranks(self.accumulator, state, remarks, self._kept_apart(), channel, self.device)
 
     def pieces(self, rank: int, ranks: int, finished: bool) -> list[saved.Piece]:
         """Return this rank's rows, to be saved as those of one `rank` among `ranks`."""
-        pieces = [piece._replace(finished=piece.finished or finished) for piece in self.loaded.values()]
+        pieces = [piece._replace(finished=piece.finished or finished) for piece in self._kept_apart()]
         if self._state is not None or self._backlog or self.class_axis.is_in_doubt or ranks > 1:
             fields = self.accumulator.to_fields(self.own_rows())
             pieces.append(saved.new_piece(fields, rank, ranks, finished, self._rows * self._ranks))
@@ -211,8 +218,14 @@ class Stream[Record]:
         twin = copy.copy(self)
         twin.accumulator = accumulator or self.accumulator
         twin.loaded, twin._backlog, twin._suspicion = dict(self.loaded), Backlog(), copy.copy(self._suspicion)
-        twin.class_axis = self.class_axis.copy(self.device)
+        twin._merged, twin.class_axis = dict(self._merged), self.class_axis.copy(self.device)
         return twin
+
+    def _kept_apart(self) -> list[saved.Piece]:
+        return [*self.loaded.values(), *self._merged.values()]
+
+    def _add_state(self, state: Any) -> None:
+        self._state = self.accumulator.merge(self._own_state(), self.accumulator.copy(state, self.device))
 
     def _received(self, batch: Batch, knows_class_axis: bool = True) -> Batch:
         self._count(batch.size)
@@ -245,12 +258,12 @@ class Stream[Record]:
         if headline is None:
             return self._merged_as_step(accumulator.of(batch))
         kept = self._let_wait(batch)
-        return StepValues(headline, lambda: accumulator.details(accumulator.of(kept)))
+        return StepValues(accumulator, headline, lambda: accumulator.of(kept))
 
     def _merged_as_step(self, alone: Any) -> StepValues:
         accumulator = self.accumulator
         self._state = accumulator.merge(self._own_state(), alone)
-        return StepValues(accumulator.headline(alone), lambda: accumulator.details(alone))
+        return StepValues(accumulator, accumulator.headline(alone), lambda: alone)
 
     def _count(self, elements: int) -> None:
         self.accumulator.check_total(self._elements + elements)  # now, and not when the backlog is summed

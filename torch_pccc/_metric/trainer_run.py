@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_pccc._distributed.trainer_loops import TrainerLoops, has_length, start_from_the_first_batch
 from torch_pccc._metric import trainer_checks
-from torch_pccc._metric.life import Phase, Progress, progress
+from torch_pccc._metric.life import Phase, Progress, broken_epochs, progress
 from torch_pccc._metric.saving import ENTRY, SavableMetric
 
 _next_epoch = itertools.count(1).__next__
@@ -39,6 +39,7 @@ class TrainerRun:
         self._loops.close()
         if failed:  # a checkpoint that is saved now must still know which epoch was broken off
             progress.phase, progress.lightning_is_reading = None, bool
+            broken_epochs.update((progress.open_training_epoch, progress.open_evaluation))
         else:
             vars(progress).update(self._outer, hooks=progress.hooks + 1)
             self._warn_of_unread()

@@ -116,6 +116,10 @@ class Accumulator[State, Record](ABC):
         """Return the state of one batch."""
         return self.add(self.empty(batch.preds.device), batch)
 
+    def renumbered(self, state: State, offset: int) -> State:
+        """Return a state as if each of its rows had been given a larger id. It is left as it is."""
+        return state
+
     def compact(self, state: State) -> State:
         """Return the same state in the form that is quickest to read and send."""
         return state

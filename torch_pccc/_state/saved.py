@@ -37,7 +37,7 @@ class Entry(OrderedDict[str, Any]):
     def _unchanged(self, *_: Any, **__: Any) -> "Entry":
         return self
 
-    clone = contiguous = cpu = detach = to = _unchanged
+    clone = contiguous = copy_ = cpu = detach = to = _unchanged
 
     def __reduce__(self) -> Any:
         return OrderedDict, (), None, None, iter(self.items())  # so that a file names no class of ours

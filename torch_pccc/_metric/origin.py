@@ -1,0 +1,21 @@
+"""What a stream knows of its rows besides their sums, and must pass on to one that they are merged into."""
+
+from typing import Any, NamedTuple
+
+from torch_pccc._distributed.originals import Balance
+from torch_pccc._distributed.replicas import Sample
+from torch_pccc._state.saved import Piece
+
+
+class Origin(NamedTuple):
+    """Where the rows of a state came from."""
+
+    sample: Sample | None = None
+    surplus: int = 0  # as in a `Stream`, like the balances
+    balances: tuple[Balance, ...] = ()
+    ids_used: int = 0  # by rows that are known by their place in the epoch
+    is_on_all_ranks: bool = False
+    parts: tuple[Any, list[Piece]] | None = None  # if other ranks may hold some of the rows: the rest, and those
+
+
+UNKNOWN = Origin()
