@@ -8,12 +8,14 @@ import pandas as pd
 import pytest
 import sklearn
 from joblib.externals.loky import get_reusable_executor
+from scipy.sparse import csr_array
 from sklearn import metrics
 from sklearn.datasets import load_breast_cancer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score, cross_validate
 from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
@@ -21,7 +23,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import oracle
 from programs import ROOT
-from samples import close
+from samples import close, draw
 from torch_pccc.integrations.sklearn import scorer
 
 NAMES = np.array(["low", "mid", "high", "top"])  # their own order is not the alphabet's
@@ -270,3 +272,20 @@ def test_the_example_prints_scikit_learns_scores(capsys):
         found = cross_validate(model, *load_breast_cancer(return_X_y=True), scoring=scoring)
         close(printed, [found[f"test_{name}"].mean() for name in scoring], 1e-4)  # four decimals are printed
     assert verdict == f"The best alpha is {table[table[:, 1].argmax(), 0]:g}."
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (1, 2), (1, 0), (-1, 1), ("no", "yes")])
+def test_a_multilabel_scorer_reads_the_column_of_the_event_however_labels_are_coded(labels):
+    x, y = (tensor.numpy() for tensor in draw("multilabel", 60, 3))
+    coded = np.array(labels)[y]
+    models = [MultiOutputClassifier(LogisticRegression()).fit(x, coded)]
+    models += [OneVsRestClassifier(LogisticRegression()).fit(x, coded)] if set(labels) == {0, 1} else []
+    risks = OneVsRestClassifier(LogisticRegression()).fit(x, y).predict_proba(x)
+    for model in models:
+        close(scorer("auc", labels=labels)(model, x, coded), metrics.roc_auc_score(y, risks))
+
+
+def test_a_multilabel_scorer_takes_sparse_labels():
+    x, y = (tensor.numpy() for tensor in draw("multilabel", 60, 3))
+    model = OneVsRestClassifier(LogisticRegression()).fit(x, csr_array(y))
+    close(scorer("auc")(model, x, csr_array(y)), metrics.roc_auc_score(y, model.predict_proba(x)))

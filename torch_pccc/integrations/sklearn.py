@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from torch_pccc import functional
 from torch_pccc._input.arrays import as_array
@@ -79,9 +80,9 @@ class Scorer:
                 f"{type(estimator).__name__} has no `predict_proba`, and the scorer needs probabilities. "
                 "Wrap it in `CalibratedClassifierCV`."
             )
-        target = as_array("y", y)
+        target = as_array("y", y.toarray() if issparse(y) else y)
         if target.ndim == 2 and target.shape[1] > 1:
-            inputs = {"preds": _label_columns(estimator, x), "task": "multilabel"}
+            inputs = self._label_columns(estimator, x)
         else:
             target = target.ravel()
             inputs = self._class_columns(estimator, x, target)
@@ -115,6 +116,15 @@ class Scorer:
         column = preds[:, labels.index(event)] if event in labels else np.zeros(len(preds))
         return {"preds": column, "task": "binary", "labels": (other, event)}
 
+    def _label_columns(self, estimator: Any, x: Any) -> dict[str, Any]:
+        preds, labels = estimator.predict_proba(x), self._options.get("labels")
+        if isinstance(preds, list):  # a matrix for each label, with the classes that it saw
+            event, seen = 1 if labels is None else list(labels)[-1], estimator.classes_
+            preds = np.stack([one[:, own == event].sum(1) for one, own in zip(preds, seen, strict=True)], axis=1)
+        elif labels is not None and list(labels) != sorted(labels):  # the estimator's event is the larger code
+            preds = 1 - preds
+        return {"preds": preds, "task": "multilabel"}
+
     def set_score_request(self, *, sample_weight: bool | str | None) -> "Scorer":
         """Ask scikit-learn's metadata routing for sample weights, or for those under another name, and return self."""
         self._weight_request = sample_weight
@@ -135,13 +145,3 @@ class Scorer:
     def __repr__(self) -> str:
         given = self._options if self._pos_label is None else {"pos_label": self._pos_label, **self._options}
         return f"scorer({', '.join([repr(self._name), *(f'{key}={value!r}' for key, value in given.items())])})"
-
-
-def _label_columns(estimator: Any, x: Any) -> Any:
-    """Return each label's probability of 1. Some estimators give a matrix for each label, with the classes it saw."""
-    preds = estimator.predict_proba(x)
-    if not isinstance(preds, list):
-        return preds
-    return np.stack(
-        [one[:, classes == 1].sum(1) for one, classes in zip(preds, estimator.classes_, strict=True)], axis=1
-    )

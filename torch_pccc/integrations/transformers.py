@@ -66,7 +66,7 @@ class _Evaluation:
                     f"{tuple(logits.shape)} and {tuple(labels.shape)}."
                 )
             logits, labels = logits[:, :-1], labels[:, 1:]
-        self._metric = self._metric or self._new_metric(logits.shape[self._options["class_dim"]])
+        self._metric = self._metric or self._new_metric(logits.shape[self._options["class_dim"] or -1])
         self._metric.update(logits, labels)
 
     def _new_metric(self, classes: int) -> PCCC:
