@@ -103,3 +103,12 @@ def test_wrong_input():
     assert len(caught) == 1
     assert all(value.isnan().all() for value in (found.matrix, found.accuracy, found.accuracy_low, found.precision))
     assert confusion([], [], "binary", confidence=0.95).sensitivity.isnan()
+
+
+def test_records_whose_label_vectors_are_in_another_order_cannot_be_paired():
+    (p, y), (q, z) = draw("multiclass", 60), draw("multilabel", 60)
+    y = torch.eye(4)[y].long()
+    for task, preds, target, axis in (("multiclass", p, y, 0), ("multilabel", q, z, 1)):
+        record = confusion(preds, target, task, confidence=0.95)
+        with pytest.raises(ValueError, match="cannot be paired"):
+            record.compare(confusion(preds.flip(axis), target.flip(axis), task, confidence=0.95))

@@ -76,8 +76,7 @@ def _checksums(batch: Batch) -> Tensor:
     """Return numbers that two models share if they were scored on the same labels, weights and clusters, in order."""
     by_row = torch.arange(1, batch.rows + 1, dtype=torch.float64, device=batch.preds.device).sqrt()
     tensors = (batch.target.new_ones(batch.rows) if tensor is None else tensor for tensor in batch[2:])
-    sums = [
-        tensor.double().nan_to_num(0, 0, 0).reshape(batch.rows, tensor[:1].numel()).sum(1) @ by_row
-        for tensor in tensors
-    ]
+    rows = [tensor.double().nan_to_num(0, 0, 0).reshape(batch.rows, tensor[:1].numel()) for tensor in tensors]
+    # Each column has a factor of its own, since every one-hot row has the same sum.
+    sums = [by_row @ row @ (torch.arange(row.shape[1], device=row.device).double() + 1) ** (1 / 3) for row in rows]
     return torch.stack([by_row.sum(), *sums]).view(-1, 1, 1)
