@@ -133,3 +133,11 @@ def test_words_that_crowd_into_one_slot_are_numbered_too():
     """These undo the kernel's mixing, which then sends them all to its first slot."""
     mixed = np.arange(50_000, dtype=np.uint64) * np.uint64(pow(0x9E3779B97F4A7C15, -1, 2**64))
     check(np.tile(mixed ^ (mixed >> np.uint64(32)), 2))
+
+
+def test_a_multi_index_gives_ids_and_a_list_with_a_missing_one_is_refused():
+    codes, values = ids.factorise("by", pd.MultiIndex.from_arrays([list("aaba"), [1, 2, 1, 1]]))
+    assert [values[code] for code in codes] == [("a", 1), ("a", 2), ("b", 1), ("a", 1)]
+    for missing in (pd.NA, pd.NaT, None, float("nan")):
+        with pytest.raises(ValueError, match="missing values"):
+            ids.factorise("by", ["a", False, missing])

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.stats
 from sklearn import metrics
@@ -177,3 +178,17 @@ def test_tables_name_the_classes_by_their_labels():
         record = form(p, names[y], "multiclass", labels=names, average=None)
         assert "\nsevere " in repr(record)
     close(record.for_class("severe").auc, metrics.roc_auc_score(y == 2, p[:, 2]))
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64, bool])
+def test_the_heading_counts_only_events_and_clusters_that_have_weight(dtype):
+    (p, y), w = draw("binary", 40), (np.arange(40) < 20).astype(dtype)
+    heading = str(report(p, y, "binary", sample_weight=w, cluster=np.arange(40) // 2))
+    assert f"n = 20; {y[:20].sum()} events; 10 clusters" in heading
+
+
+def test_groups_from_polars_categories_are_sorted_and_those_of_an_enum_are_not():
+    p, y = draw("binary", 30)
+    for dtype, expected in ((pl.Categorical, "abc"), (pl.Enum(list("bca")), "bca")):
+        frame = report(p, y, "binary", by=pl.Series(list("cab") * 10, dtype=dtype)).to_frame()
+        assert list(frame["group"].unique()) == ["all", *expected]

@@ -41,7 +41,8 @@ def as_array(name: str, data: Any) -> NDArray[Any]:
         array = np.asarray(data)
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must be a rectangular array of numbers: {error}") from error
-    if array.dtype == object and hasattr(data, "isna"):  # pandas has several markers of its own
+    if array.dtype == object and hasattr(data, "isna") and not hasattr(data, "levels"):
+        # pandas has several markers of its own. The entries of a `MultiIndex` are tuples, and never missing.
         missing = np.asarray(data.isna())
         if missing.any():
             array = np.where(missing, np.array(None), array)

@@ -64,9 +64,16 @@ def _numbered(name: str, array: NDArray[Any]) -> Codes:
     codes = _of_several_words(_words_of(flat)) if flat.size >= _LEAST_HASHED else None
     if codes is None:
         values, codes = _by_dictionary(flat) if flat.dtype.kind in "OT" else np.unique(flat, return_inverse=True)
-        if (values != values).any() or (values.dtype == object and np.equal(values, np.array(None)).any()):
+        if _has_missing(values):
             raise ValueError(f"`{name}` has missing values. Give every row one, or leave those rows out.")
     return codes.reshape(array.shape)
+
+
+def _has_missing(values: NDArray[Any]) -> bool:
+    try:
+        return bool((values != values).any() or (values.dtype == object and np.equal(values, np.array(None)).any()))
+    except TypeError:  # pandas' marker is neither equal nor unequal to anything
+        return True
 
 
 def _words_of(ids: NDArray[Any]) -> list[Words] | None:

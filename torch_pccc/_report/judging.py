@@ -14,6 +14,7 @@ from torch_pccc._input.batch import Batch
 from torch_pccc._input.ids import factorise
 from torch_pccc._input.one_call import read_models
 from torch_pccc._input.rules import Rules, checked_confidence
+from torch_pccc._input.values import screen
 from torch_pccc._report.record import ALL, STATISTICS, Finding, Records, Report
 from torch_pccc._statistics.agreement import options as agreement
 from torch_pccc._statistics.agreement.statistic import AgreementStatistic
@@ -114,11 +115,15 @@ def judge_models(
 def _sizes(model: _Judged, rules: Rules) -> tuple[str, ...]:
     """Return what the limits of a group rest on, besides its rows."""
     batch, sizes = model.batch, []
-    if rules.task == "binary" and model.records.ranking is not None:
-        counts = batch.target == 1 if batch.weight is None else (batch.target == 1) & (batch.weight > 0)
-        sizes.append(_counted(int(counts.sum()), "event"))
+    has_events = rules.task == "binary" and model.records.ranking is not None
+    if not has_events and batch.cluster is None:
+        return ()
+    _, target, kept, *_ = screen(batch, rules)  # which gives the label 0 to whatever does not count
+    if has_events:
+        sizes.append(_counted(int((target == 1).sum()), "event"))
     if batch.cluster is not None and batch.rows:
-        sizes.append(_counted(int(batch.cluster.max()) + 1, "cluster"))
+        clusters = batch.cluster if kept is None else batch.cluster[kept.flatten(1).any(1)]
+        sizes.append(_counted(int(clusters.bincount().count_nonzero()), "cluster"))
     return tuple(sizes)
 
 
@@ -164,8 +169,9 @@ def _groups(by: Any, batch: Batch) -> Iterator[tuple[str, torch.Tensor | None]]:
         )
     yield ALL, None
     rows = np.split(codes.ravel().argsort(kind="stable"), np.bincount(codes.ravel()).cumsum()[:-1])
-    categories = getattr(getattr(by, "dtype", None), "categories", None)  # pandas' categories have their own order
-    place = {_name_of(value): index for index, value in enumerate(() if categories is None else categories)}
+    # pandas' categories and Polars' enums have their own order. That of Polars' categories is one of first use.
+    categories: list[Any] = getattr(getattr(getattr(by, "dtype", None), "categories", None), "to_list", list)()
+    place = {_name_of(value): index for index, value in enumerate(categories)}
     alike = len(set(map(type, values))) == 1
     for index in sorted(range(len(names)), key=lambda i: (place.get(names[i], 0), values[i] if alike else names[i])):
         yield names[index], torch.from_numpy(rows[index]).to(batch.preds.device)
