@@ -124,3 +124,19 @@ def test_records_are_frozen_and_print_as_tables():
         assert line in [text.split() for text in str(record).splitlines()]
         with pytest.raises(dataclasses.FrozenInstanceError):
             record.count = 0
+
+
+def test_groups_without_events_are_marked_and_not_bridged():
+    p, y = np.repeat([0.001, 0.002, 0.003], 100), np.isin(np.arange(300), [0, 299])
+    _, ax = calibration(p, y, "binary").plot_reliability(groups=3)
+    curve, marks = ax.lines[:2]
+    np.testing.assert_allclose(curve.get_ydata(), [0.01, np.nan, 0.01])
+    assert marks.get_label() == "No events"
+    close(marks.get_xdata(), [0.002])
+
+
+def test_the_confusion_chart_of_logits_cuts_at_even_odds_by_default():
+    x, y = draw("binary", 200, logits=True)
+    charts = ranking(x, y, from_logits=True).plot_confusion(), ranking(x.sigmoid(), y).plot_confusion(0.5)
+    of_logits, of_probabilities = ([text.get_text() for text in ax.texts] for _, ax in charts)
+    assert of_logits == of_probabilities != []

@@ -362,3 +362,44 @@ def test_the_slope_of_a_few_events_is_not_taken_for_well_known():
             covered.append(record.slope_low < 1 < record.slope_high)
     assert len(covered) > 200
     assert np.mean(covered) > 0.9
+
+
+def test_the_limits_of_a_case_control_sample_rest_on_its_cases_however_little_they_weigh():
+    rng = np.random.default_rng(0)
+    y = np.arange(1000) % 2
+    p, w = expit(rng.normal(y - 8.0)), np.where(y, 1.0, 2000.0)
+    streamed = stream(CalibrationError("binary", confidence=0.95), p, y, w, size=300).summary()
+    for record in (calibration(p, y, "binary", sample_weight=w, confidence=0.95), streamed):
+        close((record.slope_high - record.slope) / record.slope_se, scipy.stats.t.ppf(0.975, 499), 1e-4)
+
+
+@pytest.mark.parametrize("scale", [30, 1000])
+def test_logits_whose_probabilities_round_to_0_or_1_keep_their_order(scale):
+    (x, y), w = draw("binary", 300, logits=True), weights(300)
+    fitted = IsotonicRegression().fit_transform(x, y, sample_weight=w + 0.1)
+    expected = oracle.agreement(fitted, y, "binary", sample_weight=w + 0.1)[0]
+    options = {"from_logits": True, "sample_weight": w + 0.1}
+    two_columns = torch.stack([0 * x, scale * x], 1)
+    close(calibration(scale * x, y, "binary", **options).recalibrated_pccc, expected)
+    close(calibration(two_columns, y, "multiclass", average=None, **options).recalibrated_pccc, [expected] * 2)
+    is_right = ((x > 0) == y).double()
+    expected = oracle.agreement(IsotonicRegression().fit_transform(x.abs(), is_right), is_right, "binary")[0]
+    close(calibration(two_columns, y, "multiclass", from_logits=True).recalibrated_pccc, expected)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("bins", [15, 49, 100, 1000])
+def test_a_forecast_on_an_edge_is_in_the_bin_that_starts_there(bins):
+    p = np.arange(bins) / bins
+    close(calibration(p, np.arange(bins) % 2, "binary", n_bins=bins).curve()["bin_start"], p)
+
+
+def test_a_curve_is_chosen_by_place_or_by_label():
+    p, y = draw("multiclass", 40, 3)
+    record = calibration(p, np.array(list("abc"))[y], "multiclass", labels=list("abc"), average=None)
+    close(record.curve("b")["observed"], calibration(p[:, 1], y == 1, "binary").curve()["observed"])
+    for wrong, message in ((3, "class_index"), ("d", "not among the labels")):
+        with pytest.raises(ValueError, match=message):
+            record.curve(wrong)
+    with pytest.raises(ValueError, match="average=None"):
+        calibration(p, y, "multiclass").curve(1)

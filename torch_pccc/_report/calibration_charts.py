@@ -9,6 +9,7 @@ from torch_pccc._report.tables import Columns
 
 # The histogram stands in a strip of this height below the curve.
 _STRIP, _GAP = 0.16, 0.04
+_NO_EVENTS = "No events"
 
 
 def reliability(
@@ -33,10 +34,17 @@ def reliability(
 def reliability_of_groups(
     groups: Columns, level: float, likeliest_class: bool, caption: str, name: str | None, ax: Any, style: Style
 ) -> Chart:
-    """Draw groups of equal weight on logarithmic axes. One with no events has no point, but has its band."""
+    """Draw groups of equal weight on logarithmic axes. One with no events is marked on the lower edge."""
     earlier_low = 1 if ax is None or ax.get_xscale() != "log" else ax.get_xlim()[0]
     earlier_high = 0 if ax is None or ax.get_xscale() != "log" else ax.get_xlim()[1]
-    ax, _ = _curve(groups, level, likeliest_class, named(name, caption), ax, style, groups["observed"] > 0)
+    is_empty = groups["observed"] <= 0
+    shown = Columns(groups | {"observed": np.where(is_empty, np.nan, groups["observed"])})
+    ax, color = _curve(shown, level, likeliest_class, named(name, caption), ax, style)
+    if is_empty.any():
+        is_explained = _NO_EVENTS in ax.get_legend_handles_labels()[1]
+        places = groups["prediction"][is_empty]
+        at_the_edge = {"transform": ax.get_xaxis_transform(), "label": None if is_explained else _NO_EVENTS}
+        ax.plot(places, np.full(len(places), 0.015), "v", markersize=5, color=color, **at_the_edge)
     values = np.concatenate([groups["prediction"], groups["observed"]])
     values = values[values > 0] if (values > 0).any() else np.array([0.01, 1])
     limits = min(earlier_low, max(values.min(), values.max() * 1e-5) / 2), max(earlier_high, min(1.1, 2 * values.max()))
@@ -48,14 +56,10 @@ def reliability_of_groups(
     return finished(ax, "upper left", "")
 
 
-def _curve(
-    bins: Columns, level: float, likeliest_class: bool, label: str, ax: Any, style: Style, shown: Any = slice(None)
-) -> tuple[Any, Any]:
+def _curve(bins: Columns, level: float, likeliest_class: bool, label: str, ax: Any, style: Style) -> tuple[Any, Any]:
     x = "Confidence in the likeliest class" if likeliest_class else "Predicted probability"
     y = "Accuracy" if likeliest_class else "Observed frequency"
     ax = titled(ax, "Reliability", x, f"{y}, with {level:.0%} band")
-    color = draw(
-        ax, bins["prediction"][shown], bins["observed"][shown], style, marker="o", markersize=4, label=label
-    ).get_color()
+    color = draw(ax, bins["prediction"], bins["observed"], style, marker="o", markersize=4, label=label).get_color()
     ax.fill_between(bins["prediction"], bins["low"], bins["high"], color=color, alpha=0.15, linewidth=0)
     return ax, color

@@ -71,3 +71,12 @@ class Columns(dict[str, NDArray[Any]]):
     def to_frame(self) -> Any:
         """Return the columns as a pandas frame."""
         return importlib.import_module("pandas").DataFrame(dict(self))
+
+
+def place_of_class(index: int | str, names: tuple[str, ...] | None) -> int | str:
+    """Return the place of a text label among the names of the classes. Anything else passes through."""
+    if not isinstance(index, str) or names is None:
+        return index
+    if index not in names:
+        raise ValueError(f"{index!r} is not among the labels {names[:MOST_ROWS]}.")
+    return names.index(index)

@@ -12,7 +12,13 @@ from torch_pccc._kernels.cpu.plan import Plan, Tiling, has_rows_of_classes, read
 from torch_pccc._kernels.cpu.tiles import in_whole_vectors
 from torch_pccc._kernels.walk import Form, forms_of
 from torch_pccc._state.accumulator import Adder
-from torch_pccc._statistics.calibration.histogram_state import CELL_ORIGIN, CELLS, LOGIT_RANGE, CalibrationAccumulator
+from torch_pccc._statistics.calibration.histogram_state import (
+    CELL_ORIGIN,
+    CELLS,
+    LOGIT_RANGE,
+    CalibrationAccumulator,
+    bin_scale,
+)
 from torch_pccc._statistics.calibration.logistic import EDGE, Fit, Vector
 
 # A forecast costs as much as this many elements of a plain sum.
@@ -75,4 +81,5 @@ def _plan(accumulator: CalibrationAccumulator, forms: tuple[Form, ...]) -> Plan 
     )
     own = {"rows": rows, "bins": accumulator.options.n_bins, "cells": CELLS, "edge": EDGE}
     own |= {"cell_origin": CELL_ORIGIN, "cells_per_logit": CELLS / 2 / LOGIT_RANGE}
+    own |= {"bin_scale": bin_scale(accumulator.options.n_bins)}
     return Plan(tiling, accumulator.rules, accumulator.fields, forms, walk, **own)

@@ -218,10 +218,11 @@ def _scan_by_class(job: Job, inputs: Inputs, tile: Tile, lines: Pointer, values:
 def _find_places(job: Job, length: int, lines: Pointer) -> None:
     """Fill in each forecast's bin, its logit and its cell of the histogram."""
     forecast, bins, cells, edge = line(job, lines, _FORECAST), job.bins, job.cells, job.edge
+    bin_scale = job.bin_scale
     for i in range(0, length, LANES):
         p = where(load(line(job, lines, _WEIGHT), i) > 0, _within(load(forecast, i), 0, 1), 0)
         store(forecast, i, p)
-        store(_as_integers(job, lines, _BIN), i, converted(_within(p * bins, 0, bins - 1), np.int32))
+        store(_as_integers(job, lines, _BIN), i, converted(_within(p * bin_scale, 0, bins - 1), np.int32))
         if job.at_cell_w >= 0:
             kept_from_the_ends = _within(p, edge, 1 - edge)
             logit = log(kept_from_the_ends / (1 - kept_from_the_ends))

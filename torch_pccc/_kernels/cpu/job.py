@@ -44,7 +44,7 @@ JOB = np.dtype(
         *((name, "i8") for name in ("parts", "fold", "cost_map", "cost_columns")),
         # These are for calibration.
         *((name, "i8") for name in ("rows", "bins", "cells")),
-        *((name, "f8") for name in ("cell_origin", "cells_per_logit", "edge")),
+        *((name, "f8") for name in ("bin_scale", "cell_origin", "cells_per_logit", "edge")),
         # These are for ranking. The marks' offset is in bytes.
         *((name, "i8") for name in ("positions", "at_marks")),
         ("integer_scale", "f8"),

@@ -36,6 +36,11 @@ CELL_SQUARES = ("cell_ww", "cell_wwy", "cell_wwyy")
 LOSS_SQUARES = ("loss_ww", "loss_ww_loss", "loss_ww_loss_squared")
 
 
+def bin_scale(bins: int) -> float:
+    """Return the factor that turns a forecast into its bin. With `bins` itself, 0.29 · 100 would fall short of 29."""
+    return bins * (1 + 2**-52)
+
+
 def _add_forecasts(bins: Tensor, cells: Tensor, p: Tensor, y: Tensor, w: Tensor | None) -> None:
     """Add forecasts, shaped (problems, n), to the bins and cells, which are shaped (sums, problems, bins or cells)."""
     w = torch.ones_like(p) if w is None else w.expand_as(p)
@@ -48,7 +53,7 @@ def _add_forecasts(bins: Tensor, cells: Tensor, p: Tensor, y: Tensor, w: Tensor 
             index += torch.arange(0, problems * width, width, device=p.device)[:, None]
         add_by_index(table.flatten(1), index.reshape(-1), torch.stack(terms).flatten(1))
 
-    add(bins, p * bins.shape[2], [w.sign(), w, ww, wp, wy, wy * y, w * r * r])
+    add(bins, p * bin_scale(bins.shape[2]), [w.sign(), w, ww, wp, wy, wy * y, w * r * r])
     if len(cells):
         logit = p.logit(EDGE)
         squares = [ww, ww * y, wy * wy] if len(cells) > len(CELL_SUMS) else []
@@ -157,7 +162,7 @@ class CalibrationAccumulator(Additive[Calibration]):
     def _record(self, sums: Sums, diverged: bool) -> Calibration:
         tables = [_table(sums, k, diverged) for k in range(self.options.problems)]
         problems, values = [formulas.judged(table) for table in tables], self.exact_values(sums)
-        errors = None
+        errors = squared_weights = None
         if self.confidence is not None:
             mean = values["log_loss"]
             squares = sums.loss_ww_loss_squared - 2 * mean * sums.loss_ww_loss + mean**2 * sums.loss_ww
@@ -167,10 +172,13 @@ class CalibrationAccumulator(Additive[Calibration]):
                     _squared_moves(sums, k, name, *pair) for k, pair in enumerate(zip(problems, tables, strict=True))
                 ]
                 errors[name] = standard_error(np.array(each), sums.bin_count.sum(1))
+            squared_weights = np.stack([(sums.cell_ww - sums.cell_wwy).sum(1), sums.cell_wwy.sum(1)])
         # Positions of one row are correlated, and a stream cannot know by how much.
         independent = sums.bin_count.sum(1).max() <= sums.rows
         sizes = sums.bin_w**2 / sums.bin_ww if independent else sums.bin_w * math.nan
-        return summary.record(sums, values, problems, errors, sums.positions, sizes, self.options, diverged)
+        return summary.record(
+            sums, values, problems, errors, sums.positions, squared_weights, sizes, self.options, diverged
+        )
 
 
 @Replaceable

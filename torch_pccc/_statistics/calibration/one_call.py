@@ -13,16 +13,17 @@ from torch_pccc._input.blocks import blocks
 from torch_pccc._input.extremes import known_within
 from torch_pccc._input.rules import check_state_size
 from torch_pccc._input.tracing import materialised, require_values
+from torch_pccc._input.values import screen
 from torch_pccc._state.arithmetic import ratio
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.calibration import formulas, summary
 from torch_pccc._statistics.calibration.forecasts import forecasts_of, weighted_loss
 from torch_pccc._statistics.calibration.formulas import Judged, Outcomes
-from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumulator
+from torch_pccc._statistics.calibration.histogram_state import CalibrationAccumulator, bin_scale
 from torch_pccc._statistics.calibration.logistic import Vector, logit
 from torch_pccc._statistics.calibration.options import CalibrationOptions
 from torch_pccc._statistics.calibration.record import Calibration
-from torch_pccc._statistics.ranking.rows import Rows
+from torch_pccc._statistics.ranking.rows import Rows, log_odds
 from torch_pccc._statistics.ranking.table import tabulate
 
 
@@ -35,6 +36,7 @@ class _Rows(NamedTuple):
     unit: NDArray[np.int64] | None  # (n,), if units matter
     unit_losses: Vector  # each unit's Σw·loss and Σw, as two rows
     fit_float32: bool  # whether it holds each forecast exactly, which halves the time of a sort
+    log_odds: Vector | None = None  # if some forecasts have rounded to 0 or 1, or nearly, and so lost their order
 
 
 @np.errstate(all="ignore")
@@ -51,7 +53,8 @@ def calibration_of(batch: Batch, options: CalibrationOptions) -> tuple[Calibrati
     moves = {} if options.confidence is None else _moves(rows, problems, sums, values["log_loss"], options)
     errors = {name: one.standard_errors()[:, 0].numpy() for name, one in moves.items()}
     units, sizes = (rows.unit_losses[1] > 0).sum(), _bin_sizes(rows, sums)
-    return summary.record(sums, values, problems, errors or None, units, sizes, options, diverged), moves
+    squares = _squared_weights(rows) if errors else None
+    return summary.record(sums, values, problems, errors or None, units, squares, sizes, options, diverged), moves
 
 
 def _as_given(batch: Batch, options: CalibrationOptions) -> _Rows | None:
@@ -92,12 +95,26 @@ def _every_forecast(batch: Batch, accumulator: CalibrationAccumulator) -> _Rows:
         start = end
     weights, units_of_rows = columns[2] if weighted else None, None if batch.cluster is None else unit
     fit_float32 = batch.preds.itemsize <= 4 and not options.rules.from_logits
-    return _Rows(columns[0], columns[1], weights, units_of_rows, unit_losses.cpu().numpy(), fit_float32)
+    rows = _Rows(columns[0], columns[1], weights, units_of_rows, unit_losses.cpu().numpy(), fit_float32)
+    if options.rules.from_logits and (rows.p.max(initial=0) > 1 - 1e-9 or rows.p.min(initial=1) == 0):
+        parts = [_log_odds(block, options) for block in blocks(batch, accumulator.block_limit(batch))]
+        rows = rows._replace(log_odds=torch.cat(parts, dim=1).cpu().numpy())
+    return rows
+
+
+def _log_odds(block: Batch, options: CalibrationOptions) -> torch.Tensor:
+    """Return those of a block's forecasts, shaped (problems, n)."""
+    odds = screen(block.detached(), options.rules).preds.double()
+    if options.rules.task == "multiclass":
+        odds = log_odds(odds)[0]
+    odds = odds.amax(1, keepdim=True) if options.judges_likeliest_class else odds
+    return odds.movedim(1, 0).reshape(options.problems, -1)
 
 
 def _table(rows: _Rows, problem: int, sums: Sums, diverged: bool) -> Outcomes:
     """Pool the equal forecasts of one problem."""
-    p, y, w = rows.p[problem], rows.y[problem], None if rows.w is None else rows.w[problem]
+    p = (rows.p if rows.log_odds is None else rows.log_odds)[problem]
+    y, w = rows.y[problem], None if rows.w is None else rows.w[problem]
     if w is not None or diverged:
         kept = np.zeros(len(p), bool) if w is None or diverged else w > 0
         p, y, w = p[kept], y[kept], None if w is None or (w[kept] == 1).all() else w[kept]
@@ -106,6 +123,7 @@ def _table(rows: _Rows, problem: int, sums: Sums, diverged: bool) -> Outcomes:
         p, w, wy = _counted(p.astype(np.float32) if rows.fit_float32 else p, is_event)
     else:
         p, w, wy = _weighed(p, y, w)
+    p = p if rows.log_odds is None else torch.from_numpy(p).sigmoid().numpy()
     return Outcomes(p, logit(p), w, wy, *summary.totals(sums, problem))
 
 
@@ -154,6 +172,12 @@ def _moves(
     return {name: Moves(torch.from_numpy(m)[:, None], torch.from_numpy(c)) for name, (m, c) in found.items()}
 
 
+def _squared_weights(rows: _Rows) -> Vector:
+    """Return each problem's Σw² over its non-events, and then over its events."""
+    squares = 1 if rows.w is None else rows.w**2
+    return np.stack([(squares * outcomes).sum(1) for outcomes in (1 - rows.y, rows.y)])
+
+
 def _bin_sizes(rows: _Rows, sums: Sums) -> Vector:
     """Return how many independent rows would know each bin's frequency as well as its own rows do."""
     sizes: Vector = sums.bin_w**2 / sums.bin_ww
@@ -162,7 +186,7 @@ def _bin_sizes(rows: _Rows, sums: Sums) -> Vector:
         return sizes
     frequencies = sums.bin_wy / sums.bin_w
     for k, frequency in enumerate(frequencies):
-        bin_of_row = np.minimum(rows.p[k] * bins, bins - 1).astype(np.int64)
+        bin_of_row = np.minimum(rows.p[k] * bin_scale(bins), bins - 1).astype(np.int64)
         cells, size = bin_of_row * units + rows.unit, bins * units
         owner = np.arange(bins).repeat(units) if size <= 4 * len(cells) else None
         if owner is None:  # most units are in few of the bins

@@ -22,7 +22,7 @@ class Calibration(Convertible):
     in fields such as `slope_se`, `slope_low` and `slope_high`; otherwise those are None.
 
     Attributes:
-        log_loss: The mean of −log p(label) over all classes, in nats; for multilabel, the mean over the labels too.
+        log_loss: The mean of −log p(label) over all classes, in nats; for multilabel, over all entries that count.
             It is infinite if a label had a probability of 0. Lower is better.
         ece: The expected calibration error: the mean gap between forecast and frequency, in bins of equal width.
         brier: The Brier score of the forecasts that were judged, such as those of the likeliest class. It equals
@@ -73,7 +73,7 @@ class Calibration(Convertible):
         columns = {name: value for name in names if (value := getattr(self, name)) is not None}
         return f"{tables.with_limits(self, ('log_loss', 'count'))}\n\n{tables.by_class(columns, self._names)}"
 
-    def curve(self, class_index: int | None = None, *, groups: int | None = None) -> tables.Columns:
+    def curve(self, class_index: int | str | None = None, *, groups: int | None = None) -> tables.Columns:
         """Return the reliability curve, with a row for each bin that has forecasts.
 
         The columns are `bin_start`, `bin_end`, `count`, `share` (of the weight), `prediction` and `observed` (the
@@ -81,7 +81,7 @@ class Calibration(Convertible):
         of images or sequences has no band.
 
         Args:
-            class_index: Which class's curve, if each class was judged against the rest.
+            class_index: Which class's curve, if each was judged against the rest: its place, or its text label.
             groups: Cut the forecasts into this many groups of equal weight, as into deciles, in place of the bins.
                 That suits rare events. A group's start and end are then its lowest and highest forecast.
         """
@@ -93,7 +93,7 @@ class Calibration(Convertible):
         self,
         ax: Any = None,
         *,
-        class_index: int | None = None,
+        class_index: int | str | None = None,
         groups: int | None = None,
         label: str | None = None,
         **style: Any,
@@ -103,9 +103,9 @@ class Calibration(Convertible):
         With `groups`, it draws those of `curve` on logarithmic axes. So it does, with ten, if over 90% of the
         forecasts are in the first bin. Further keywords, such as `color=`, go to matplotlib.
         """
-        curve = self._of(class_index)
+        curve, place = self._of(class_index), self._place(class_index)
         if class_index is None or self.ece.ndim:
-            ece, slope = (value[class_index] if value.ndim else value for value in (self.ece, self.slope))
+            ece, slope = (value[place] if value.ndim else value for value in (self.ece, self.slope))
             caption = f"ECE {ece:.3f}, slope {slope:.2f}"
         else:
             caption = f"Class {class_index}"
@@ -113,7 +113,14 @@ class Calibration(Convertible):
         chart = calibration_charts.reliability if groups is None else calibration_charts.reliability_of_groups
         return chart(self.curve(class_index, groups=groups), curve.level, self._top, caption, label, ax, style)
 
-    def _of(self, class_index: int | None) -> Reliability:
-        if class_index is None and len(self._curves) > 1:
+    def _of(self, class_index: int | str | None) -> Reliability:
+        return self._curves[self._place(class_index)]
+
+    def _place(self, class_index: int | str | None) -> int:
+        curves = len(self._curves)
+        if class_index is None and curves > 1:
             raise ValueError("Each class has its own curve. Choose one with `class_index=`.")
-        return self._curves[class_index or 0]
+        if curves == 1 and class_index not in (None, 0, -1):
+            raise ValueError("This record has one curve. For that of each class, pass `average=None` to make it.")
+        place = tables.place_of_class(0 if class_index is None else class_index, self._names)
+        return checked_integer("class_index", place, least=-curves, most=curves - 1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from torch_pccc._inference.limits import log_limits, normal_limits, quantile, wilson_limit
 from torch_pccc._report.tables import Columns
-from torch_pccc._state.arithmetic import mean_over, to_tensor
+from torch_pccc._state.arithmetic import mean_over, ratio, to_tensor
 from torch_pccc._state.fields import Sums
 from torch_pccc._statistics.calibration.formulas import FIELDS, Judged
 from torch_pccc._statistics.calibration.logistic import Vector
@@ -36,11 +36,16 @@ def record(
     problems: list[Judged],
     errors: dict[str, Any] | None,
     units: Any,
+    squared_weights: Any,
     bin_sizes: Vector,
     options: CalibrationOptions,
     diverged: bool,
 ) -> Calibration:
-    """Average the problems and add the limits. `bin_sizes` are the numbers of independent rows that bins are worth."""
+    """Average the problems and add the limits.
+
+    `squared_weights` has two rows, with each problem's Σw² over its non-events and over its events, if there are
+    `errors`. `bin_sizes` are the numbers of independent rows that bins are worth.
+    """
     values = dict(exact_values)
     for name in FIELDS:
         each = np.array([problem.values[name] for problem in problems], np.float64)
@@ -50,9 +55,10 @@ def record(
     if diverged:
         values = {name: value * math.nan for name, value in values.items()}
     if errors is not None and options.confidence is not None:
+        rarer = _rarer_outcomes(sums, squared_weights, options)
         for name, error in errors.items():
             value = values[name]
-            enough = units if name == "log_loss" else np.minimum(units, _rarer_outcomes(sums, options))
+            enough = units if name == "log_loss" else np.minimum(units, rarer)
             se = np.where(np.isfinite(value) & (enough > 1), np.reshape(error, np.shape(value)), np.nan)
             low, high = (log_limits if name in _POSITIVE else normal_limits)(value, se, options.confidence, enough)
             values |= {f"{name}_se": se, f"{name}_low": low, f"{name}_high": high}
@@ -71,14 +77,16 @@ def record(
     )
 
 
-def _rarer_outcomes(sums: Sums, options: CalibrationOptions) -> Any:
+def _rarer_outcomes(sums: Sums, squared_weights: Any, options: CalibrationOptions) -> Any:
     """Return how many events or non-events there are, whichever are fewer. The slope's variance rests on those.
 
+    Each outcome has Kish's effective number of its own, since a case-control sample weighs the two very differently.
     Soft labels each hold a part of both, and so count in full.
     """
     w, events, count = sums.bin_w.sum(1), sums.bin_wy.sum(1), sums.bin_count.sum(1)
     are_soft = sums.bin_wyy.sum(1) < events * (1 - 1e-9)
-    rarer = np.where(are_soft, count, (np.minimum(events, w - events) / w * count).round(9))
+    effective = ratio(np.stack([w - events, events]) ** 2, squared_weights, squared_weights > 0, 0)
+    rarer = np.where(are_soft, count, effective.min(0).round(6))
     return (
         rarer if options.average is None else rarer[occurring(sums)].sum() if options.average == "macro" else rarer[0]
     )

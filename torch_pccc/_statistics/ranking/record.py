@@ -96,11 +96,7 @@ class Ranking(Convertible):
         """Return the record of one class against the rest, by its place among the classes or by its text label."""
         if self._for_class is None:
             raise ValueError("This is already the record of one binary problem.")
-        if isinstance(index, str) and self._names is not None:
-            if index not in self._names:
-                raise ValueError(f"{index!r} is not among the labels {self._names[: tables.MOST_ROWS]}.")
-            index = self._names.index(index)
-        return self._for_class(checked_integer("index", index))
+        return self._for_class(checked_integer("index", tables.place_of_class(index, self._names)))
 
     @property
     def _one_problem(self) -> Thresholds:
@@ -132,6 +128,7 @@ class Ranking(Convertible):
     def confusion(self, threshold: float | Tensor) -> Tensor:
         """Return `[[tn, fp], [fn, tp]]` with `score >= threshold` as the event: counts, or sums of weights.
 
+        With `from_logits=True` and no `bin_width`, the scores and so the threshold are log-odds.
         `functional.confusion` adds sensitivity, specificity and other rates, with their limits.
         """
         problem = self._one_problem
@@ -205,8 +202,10 @@ class Ranking(Convertible):
         return charts.ks(problem.above(), column, caption, label, ax, style)
 
     @_quietly
-    def plot_confusion(self, threshold: float | Tensor = 0.5, ax: Any = None, **style: Any) -> Chart:
-        """Draw the confusion matrix at a threshold."""
+    def plot_confusion(self, threshold: float | Tensor | None = None, ax: Any = None, **style: Any) -> Chart:
+        """Draw the confusion matrix at a threshold. By default that is 0.5, or 0 for scores that are logits."""
+        if threshold is None:
+            threshold = 0 if self._one_problem.are_logits else 0.5
         return confusion_chart.confusion(self.confusion(threshold).numpy(), float(threshold), None, ax, style)
 
 
