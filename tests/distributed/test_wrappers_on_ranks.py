@@ -91,3 +91,19 @@ def merged_after_a_doubtful_drop(rank):
 
 def test_a_refusal_that_needs_all_ranks_survives_a_merge():
     on_ranks(2, merged_after_a_doubtful_drop)
+
+
+def exchanged(rank):
+    counts = []
+    for cls in (PCCC, Concordance):
+        own, fresh = stream(make("multiclass", cls=cls), P[rank::2], Y[rank::2]), make("multiclass", cls=cls)
+        torch.distributed.all_gather_object(everyones := [None, None], own)
+        own.merge_state(everyones[1 - rank])
+        for metric in everyones:
+            fresh.merge_state(metric)
+        counts += [own.summary().count, fresh.summary().count]
+    return counts
+
+
+def test_ranks_that_merge_each_others_metrics_count_each_row_once():
+    assert on_ranks(2, exchanged) == [[41] * 4] * 2

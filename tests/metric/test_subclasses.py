@@ -91,9 +91,8 @@ def test_a_call_gives_what_the_compute_of_a_subclass_makes_of_that_batch():
     metric = Counting()
     for rows in (slice(9), slice(9, None)):
         close(metric(P[rows], Y[rows]), expected(rows))
-    with pytest.raises(ValueError, match="shape"):
-        metric(P[:3], Y[:4])
     close(metric.compute(), expected())
+    assert metric(P, Y + 2).isnan()
 
 
 def test_added_states_are_reset_merged_saved_and_moved():
@@ -162,3 +161,34 @@ def test_the_buffers_and_submodules_of_a_subclass_are_saved_and_cast():
     assert (restored.threshold, restored.scaling.weight) == (0.25, metric.scaling.weight)
     assert restored.to(torch.float64).scaling.weight.dtype == torch.float64
     assert not Named("stored without its buffer").load_state_dict({}).missing_keys
+
+
+class Filtering(PCCC):
+    def update(self, preds, target):
+        super().update(preds[target >= 0], target[target >= 0])
+
+
+class Collected(Trainable):
+    def validation_step(self, batch):
+        self.metrics(*batch)
+
+    def on_validation_epoch_end(self):
+        self.found = self.metrics.compute()
+
+
+def test_a_subclass_that_follows_another_member_costs_a_later_epoch_no_batch():
+    members = {"plain": PCCC("binary"), "sifted": Filtering("binary")}
+    module = Collected(metrics=MetricCollection(members, compute_groups=[list(members)]))
+    for _ in range(3):
+        trainer().validate(module, loader(P, Y, size=6), verbose=False)
+        close(list(module.found.values()), [VALUE] * 2)
+
+
+def test_added_states_of_a_finished_epoch_are_dropped_with_its_rows():
+    first, second = (Validated(counting=Counting(), percent=Percent("binary")) for _ in range(2))
+    first.counting.persistent(True)
+    trainer().validate(first, loader(P, Y, size=23), verbose=False)
+    second.load_state_dict(first.state_dict())
+    close(second.counting.compute(), expected())
+    trainer().validate(second, loader(P, Y, size=23), verbose=False)
+    close(second.found, expected())

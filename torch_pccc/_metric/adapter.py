@@ -59,7 +59,7 @@ class StreamingMetric[Record](BareMetric):
         del vars(self)[name]
         self._pipeline, self._name = Pipeline(accumulator, device, drop_padding, self.process_group), name
         self._unsynced: Stream[Record] | None = None
-        self._shared, self._iterations = None, 0
+        self._shared, self._iterations, self._has_synced_added_states = None, 0, False
         # Lightning logs only the metrics that it finds among the submodules, and looks once.
         self._scalars: dict[str, Metric] = {key: Scalar(self, f"_{key}", one) for key, one in logged.items()}
         for key, scalar in self._scalars.items():
@@ -77,10 +77,10 @@ class StreamingMetric[Record](BareMetric):
         """
         if self._is_synced:
             self._require_unsynced()
-        if (call := own_methods.open_call(self)) is not None:
-            call.values.append(StreamingMetric.forward(self, preds, target, sample_weight, cluster))
-        else:
+        if (call := own_methods.open_call(self)) is None:
             self._pipeline.update((preds, target, sample_weight, cluster))
+        elif not call.has_its_rows:
+            call.values.append(StreamingMetric.forward(self, preds, target, sample_weight, cluster))
 
     @torch.jit.unused
     @uncompiled
@@ -116,7 +116,7 @@ class StreamingMetric[Record](BareMetric):
             ValueError: If any rank was given wrong values since the last `reset`.
         """
         pipeline = self._pipeline
-        if (call := own_methods.open_call(self)) is not None and call.values:
+        if (call := own_methods.open_call(self)) is not None and call.has_its_rows:
             return pipeline.step_values.record()  # type: ignore[no-any-return]
         with pipeline.lock:
             if self._has_cached_record():
@@ -130,7 +130,7 @@ class StreamingMetric[Record](BareMetric):
     def compute(self) -> Tensor:
         """Return the value over all rows on all ranks, in float64. Every rank must call this."""
         pipeline = self._pipeline
-        if (call := own_methods.open_call(self)) is not None and call.values:
+        if (call := own_methods.open_call(self)) is not None and call.has_its_rows:
             return call.values[0]
         with pipeline.lock:
             if self._has_cached_record() or traced() or self.device.type == "meta":
@@ -200,6 +200,10 @@ class StreamingMetric[Record](BareMetric):
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         return own_methods.syncing(self, compute) if self._overrides("compute") else compute
+
+    def _drop_finished_rows(self) -> None:
+        if self._pipeline.drop_finished_rows():
+            added_states.reset(self)
 
     def _step_without_rows(self) -> Tensor | None:
         self._pipeline.step_without_rows(self._channel_of_steps())
@@ -347,10 +351,10 @@ class StreamingMetric[Record](BareMetric):
         """The device of the state, which follows the input."""
         return self._pipeline.stream.device
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:  # type: ignore[override]
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "", recurse: bool = True) -> Self:  # type: ignore[override]
         """The rows follow the device alone. Every `*-true` precision casts the module, and must not cast the sums."""
         torch.nn.Module._apply(self, fn, recurse)
-        added_states.apply(self, lambda holder: holder._apply(fn))
+        added_states.apply(self, lambda holder: holder._apply(fn, exclude_state))
         device = fn(torch.empty(0, device=_CPU if self.device.type == "meta" else self.device)).device
         with self._pipeline.lock:
             self._pipeline.stream.move(_CPU if device.type == "mps" else device)

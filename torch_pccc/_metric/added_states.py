@@ -45,30 +45,30 @@ def reset(metric: Any) -> None:
 
 
 def sync(metric: Any, channel: Channel) -> States:
-    """Reduce the added states over all ranks, and return this rank's own."""
+    """Reduce the added states over all ranks, unless `synced` has, and return what they were."""
     own = of(metric)
-    apply(metric, lambda holder: holder._sync_dist(channel.gather or gather_all_tensors, channel.group))
+    if not metric._has_synced_added_states:
+        apply(metric, lambda holder: holder._sync_dist(channel.gather or gather_all_tensors, channel.group))
     return own
 
 
 @contextmanager
 def synced(metric: Any, channel: Channel | None) -> Iterator[None]:
     """Hold the added states of all ranks for a while, if there is a `channel`."""
-    own = {} if channel is None else sync(metric, channel)
+    own, were_synced = {} if channel is None else sync(metric, channel), metric._has_synced_added_states
+    vars(metric).update(_has_synced_added_states=were_synced or channel is not None)
     try:
         yield
     finally:
-        vars(metric).update(own)
+        vars(metric).update(own, _has_synced_added_states=were_synced)
 
 
 @contextmanager
-def afresh(metric: Any) -> Iterator[None]:
-    """Start the added states anew for a while, and then merge the earlier ones back in."""
+def set_aside(metric: Any) -> Iterator[None]:
+    """Give the added states their defaults for a while."""
     earlier = of(metric)
     reset(metric)
     try:
         yield
-    except BaseException:
+    finally:
         vars(metric).update(earlier)
-        raise
-    apply(metric, lambda holder: holder._reduce_states(earlier))

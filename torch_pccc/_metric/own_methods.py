@@ -1,8 +1,8 @@
 """A subclass with an `update` or a `compute` of its own, such as one that filters its input or rescales its value."""
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from torch_pccc._input.tracing import uncompiled
 from torch_pccc._metric import added_states
+from torch_pccc._metric.step_values import FaultyStepError
 
 
 class Call(NamedTuple):
@@ -18,6 +19,7 @@ class Call(NamedTuple):
 
     metric: Any
     values: list[Tensor]
+    has_its_rows: bool = False  # then `update` adds no more, and `compute` and `summary` are those of the batch
 
 
 _open_call: ContextVar[Call | None] = ContextVar("open_call", default=None)
@@ -36,6 +38,7 @@ def restarting(metric: Any, update: Callable[..., None]) -> Callable[..., None]:
     @uncompiled
     def wrapped(*args: Any, **kwargs: Any) -> None:
         metric._pipeline.restart_if_due(metric.reset)
+        metric._drop_finished_rows()
         update(*args, **kwargs)
 
     return wrapped
@@ -47,7 +50,8 @@ def syncing(metric: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compute)
     @uncompiled
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        channel = metric._channel_of_steps() if open_call(metric) else metric._channel() if metric._syncs else None
+        is_of_step = (call := open_call(metric)) is not None and call.has_its_rows
+        channel = metric._channel_of_steps() if is_of_step else metric._channel() if metric._syncs else None
         with added_states.synced(metric, channel):
             return compute(*args, **kwargs)
 
@@ -57,23 +61,28 @@ def syncing(metric: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
 @uncompiled
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Add a batch through `update`, and return what `compute` makes of the rows that it passed on."""
-    self._require_unsynced()
-    self._pipeline.restart_if_due(self.reset)
-    call, has_own_compute = Call(self, []), self._overrides("compute")
-    token = _open_call.set(call)
-    try:
-        with added_states.afresh(self) if has_own_compute else nullcontext():
-            self.update(*args, **kwargs)
-            if not call.values:
-                call.values.append(self._step_without_rows())
-            value = self.compute() if has_own_compute else call.values[0]
-    finally:
-        _open_call.reset(token)
+    call = Call(self, [])
+    with _inside(call):
+        self.update(*args, **kwargs)
     if len(call.values) > 1:
         raise TorchMetricsUserError(
             f"`{type(self).__name__}.update` added several batches, so the call has no single value. Their rows have "
             "been counted. Use `update` in place of the call, or join the batches."
         )
-    if has_own_compute:
-        self._pipeline.step_values.of_subclass = value
+    value = call.values[0] if call.values else self._step_without_rows()
+    if not self._overrides("compute"):
+        return value
+    with _inside(Call(self, [value], has_its_rows=True)), added_states.set_aside(self), suppress(FaultyStepError):
+        if added_states.of(self):  # TorchMetrics too gets the states of one batch from a second update
+            self.update(*args, **kwargs)
+        value = self._pipeline.step_values.of_subclass = self.compute()
     return value
+
+
+@contextmanager
+def _inside(call: Call) -> Iterator[None]:
+    token = _open_call.set(call)
+    try:
+        yield
+    finally:
+        _open_call.reset(token)

@@ -62,6 +62,7 @@ class Pipeline[Record]:
         """Start afresh, with a call of `reset`, if rows that come now must not join those that are there."""
         with self.lock:
             if (life := self.life.next_life(progress.phase)) is not None:
+                self.leader = None  # which starts afresh by itself, and may have its first batch already
                 reset()
                 self._begin(life, self.stream.device)
 
@@ -164,12 +165,15 @@ class Pipeline[Record]:
         age = owner.life.age._replace(is_spent=owner.life.spent, is_current=owner.updates > 0 and not owner.life.spent)
         return self.stream.across_ranks(channel, faults or (), age, copies_count=not self.drop_padding)
 
-    def drop_finished_rows(self) -> None:
-        """Forget the loaded rows of an epoch that was over, since another is beginning."""
-        loaded = self.stream.loaded
-        for identity in [identity for identity, piece in loaded.items() if piece.finished]:
-            del loaded[identity]
-            self.record = None
+    def drop_finished_rows(self) -> bool:
+        """Forget the loaded rows of an epoch that was over, as another begins. Return whether there were any."""
+        with self.lock:
+            loaded = self.stream.loaded
+            finished = [identity for identity, piece in loaded.items() if piece.finished]
+            for identity in finished:
+                del loaded[identity]
+                self.record = None
+        return bool(finished)
 
     def _try_routine(self, inputs: Inputs) -> Routine | None:
         """Count an update and return its routine, if `_prepare` would do nothing but what it did for the last."""

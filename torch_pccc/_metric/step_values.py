@@ -5,7 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_pccc._input.tracing import only_operations_count
 from torch_pccc._state.accumulator import Accumulator
+
+
+class FaultyStepError(Exception):
+    """A step has no record. Its value is NaN, since a fault must raise on all ranks at once, from `compute`."""
 
 
 class StepValues:
@@ -26,6 +31,10 @@ class StepValues:
         return self._values.get(name)
 
     def record(self) -> Any:
-        """Return the batch's record, or raise on its faults."""
-        assert self._state is not None
-        return self._accumulator.summary(self._state())
+        """Return the batch's record."""
+        if self._state is None or only_operations_count():
+            raise RuntimeError("A step has no `summary()` under a transform. Use `super().compute()` there.")
+        try:
+            return self._accumulator.summary(self._state())
+        except ValueError as error:
+            raise FaultyStepError from error

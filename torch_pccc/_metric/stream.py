@@ -121,7 +121,7 @@ class Stream[Record]:
         for piece in pieces:  # one rank that merges the same rows twice means them to count twice
             is_repeat = piece.identity in self._merged or piece.identity in self.loaded
             identity = f"{piece.identity}+{len(self._merged)}" if is_repeat else piece.identity
-            self._merged[identity] = saved.Piece(identity, piece.fields)
+            self._merged[identity] = piece._replace(identity=identity, finished=False)
         self._rows += -(-origin.ids_used // self._ranks)
         self.surplus, self.balances = self.surplus + origin.surplus, self.balances + origin.balances
         if origin.sample is not None:
@@ -186,8 +186,13 @@ class Stream[Record]:
             self._state = self.accumulator.compact(self._state)
         balance = originals.summed(self.balances)
         remarks = merge.Remarks(Sample() if copies_count else self.sample, self.surplus, age, balance)
-        state = self.own_rows(faults_too)
-        return merge.across_ranks(self.accumulator, state, remarks, self._kept_apart(), channel, self.device)
+        state, pieces, (rank, ranks) = self.own_rows(faults_too), self._kept_apart(), place(channel.group)
+        if any(piece.ranks == ranks and piece.rank != rank for piece in self._merged.values()):
+            # The ranks have exchanged their metrics, so the others may hold this one's own rows as a piece.
+            own = saved.new_piece(self.accumulator.to_fields(state), rank, ranks)
+            if all(piece.identity != own.identity for piece in pieces):
+                state, pieces = self.accumulator.empty(self.device), [*pieces, own]
+        return merge.across_ranks(self.accumulator, state, remarks, pieces, channel, self.device)
 
     def pieces(self, rank: int, ranks: int, finished: bool) -> list[saved.Piece]:
         """Return this rank's rows, to be saved as those of one `rank` among `ranks`."""

@@ -140,7 +140,7 @@ class TrainerRun:
 
     def _drop_finished_rows(self) -> None:
         for metric in self._metrics:
-            metric._pipeline.drop_finished_rows()
+            metric._drop_finished_rows()
 
     def _warn_of_unread(self) -> None:
         self._has_warned = self._has_warned or trainer_checks.warn_of_unread(self._metrics, self._module)
