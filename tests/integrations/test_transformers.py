@@ -60,7 +60,9 @@ def test_the_classes_are_last_and_a_causal_model_predicts_the_next_label(causal)
     assert {type(value) for value in found.values()} == {int, float}
 
 
-@pytest.mark.parametrize("wrap", [lambda x: (x, np.zeros(3)), lambda x: {"cache": None, "logits": x}])
+@pytest.mark.parametrize(
+    "wrap", [lambda x: (x, np.zeros(3)), lambda x: (np.zeros(4), x), lambda x: {"cache": None, "logits": x}]
+)
 def test_the_logits_are_found_among_a_models_outputs(wrap):
     logits, labels = tokens()
     close(compute_metrics("multiclass")((wrap(logits), labels))["pccc"], by_definition(logits, labels, "multiclass")[0])
@@ -197,6 +199,40 @@ def best_checkpoint(key, mode):
     trainer.train()
     step = int(Path(trainer.state.best_model_checkpoint).name.removeprefix("checkpoint-"))
     return epochs, one_process(trainer.model, "token")[0][:2], 4 * step // trainer.state.global_step - 1
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def unusual_loops(rank):
+    """Return the metrics of evaluations that need more than the arrays that the Trainer hands over."""
+    runs = []
+    for options in MODES.values():
+        trainer = trainer_of("token", "unused", accelerator_config={"dispatch_batches": False}, **options)
+        runs.append(trainer.evaluate(Streamed(texts("token"))))
+    runs.append(trainer_of("token", "unused", eval_use_gather_object=True, **MODES["streamed"]).evaluate())
+    with pytest.raises(ValueError, match="loses texts"):
+        trainer_of("token", "unused", eval_use_gather_object=True).evaluate()
+    trainer, broken = trainer_of("token", "unused", **MODES["streamed"]), texts("token")
+    for row in broken[16:]:
+        row["input_ids"] = row["input_ids"] + VOCABULARY
+    with pytest.raises(IndexError):
+        trainer.evaluate(broken)
+    return [*runs, trainer.evaluate()], one_process(trainer.model, "token")
+
+
+@pytest.mark.heavy
+def test_iterable_data_gathered_objects_and_a_rerun_after_an_error_give_the_one_process_values(request):
+    ranks.FILTERS[:] = request.config.getini("filterwarnings")
+    for runs, (expected, count) in ranks.on_ranks(2, unusual_loops):
+        for logged in runs:
+            close([logged[f"eval_{field}"] for field in FIELDS], expected, 1e-8)
+            assert logged["eval_count"] == count
 
 
 def every_case(rank):

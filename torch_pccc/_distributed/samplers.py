@@ -8,6 +8,13 @@ from typing import Any, NamedTuple
 
 from torch_pccc._distributed.collectives import place
 
+_NEVER_PADDING = (
+    "SequentialSampler",
+    "RandomSampler",
+    "UnrepeatedDistributedSampler",
+    "UnrepeatedDistributedSamplerWrapper",
+)
+
 
 class Layout(NamedTuple):
     """One rank's batches from a loader. Any repeats are the last samples of the last batch."""
@@ -55,8 +62,12 @@ def layout_of(loader: Any) -> Layout:
 
 def deals_out_a_stream(loader: Any) -> bool:
     """Whether Accelerate pads this loader as it goes, from data of no known length."""
-    dataset = getattr(loader, "dataset", None)
-    return _is_accelerates(loader, "DataLoaderDispatcher") or _is_accelerates(dataset, "IterableDatasetShard")
+    return _is_accelerates(loader, "DataLoaderDispatcher") or shards_a_stream(loader)
+
+
+def shards_a_stream(loader: Any) -> bool:
+    """Whether each rank reads the whole of this loader's iterable data set, and Accelerate picks out its share."""
+    return _is_accelerates(getattr(loader, "dataset", None), "IterableDatasetShard")
 
 
 def _dealt_by_sampler(batcher: Any, collates: bool, dataset: Any) -> Layout:
@@ -92,7 +103,7 @@ def _with_repeats(layout: Layout, sampler: Any, dataset: Any) -> Layout:
     if _iterates_as(sampler, "DistributedSampler", "DistributedSamplerWrapper"):
         return layout._replace(repeats=max(0, beyond_share), originals=int(rank < len(sampler) * ranks - size))
     deals_a_share = abs(beyond_share) <= max(ranks, layout.batch_size or 1) and len(sampler) != size
-    if not deals_a_share or _iterates_as(sampler, "SequentialSampler", "RandomSampler"):
+    if not deals_a_share or _iterates_as(sampler, *_NEVER_PADDING):
         return layout
     dealt = _dealt_to_each_rank(sampler, ranks)
     if dealt is None or len(set(itertools.chain(*dealt))) != size:  # the sampler knows its rank in some other way
@@ -114,7 +125,10 @@ def _dealt_to_each_rank(sampler: Any, ranks: int) -> list[list[int]] | None:
     for rank in range(ranks):
         twin = copy.copy(sampler)
         twin.rank = rank
-        indices = list(twin)
+        try:
+            indices = list(twin)
+        except Exception:  # it keeps more of its rank, such as its length, and has noticed that they disagree
+            return None
         if not all(hasattr(index, "__index__") for index in indices):
             return None
         dealt.append(list(map(int, indices)))

@@ -1,6 +1,6 @@
 """`compute_metrics` for Hugging Face's `Trainer`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_pccc._input.arrays import as_tensor
 from torch_pccc._input.rules import Task, check_choice
 from torch_pccc._metric.scalars import MOST_LOGGED_CLASSES
+from torch_pccc.integrations._evaluation_loop import EvaluationLoop, calling_loop
 from torch_pccc.metrics import PCCC
 
 __all__ = ["compute_metrics"]
@@ -42,14 +43,25 @@ class _Evaluation:
         check_choice("task", task, Task)
         self._task, self._causal, self._options = task, causal, options
         self._metric: PCCC | None = None
+        self._texts = 0
+        self._loop_identity: object = None
         self._new_metric(
             len(options["labels"]) if options.get("labels") is not None else _size_of(options.get("weights"))
         )
 
     def __call__(self, prediction: Any, compute_result: bool = True) -> dict[str, float]:
+        loop = calling_loop()
+        # An error in the model may have broken off the last evaluation.
+        if self._metric is None or loop.identity is not self._loop_identity:
+            self._metric, self._texts, self._loop_identity = None, 0, loop.identity
         try:
-            for logits, labels in _batches(prediction[0], prediction[1]):
-                self._add(*_as_tensors(logits, labels))
+            batches = _batches(prediction[0], prediction[1], loop)
+            for number, batch in enumerate(batches, 1):
+                logits, labels = _as_tensors(*batch)
+                self._texts += labels.shape[:1].numel()
+                if compute_result and number == len(batches) and (repeats := loop.repeats_among(self._texts)):
+                    logits, labels = logits[:-repeats], labels[:-repeats]
+                self._add(logits, labels)
         except BaseException:
             self._metric = None  # a broken-off evaluation must not reach into the next
             raise
@@ -70,7 +82,7 @@ class _Evaluation:
         self._metric.update(logits, labels)
 
     def _new_metric(self, classes: int) -> PCCC:
-        # The Trainer has gathered the rows of all ranks and trimmed the repeats, so each rank sees every row once.
+        # The Trainer has gathered the rows of all ranks, so each rank sees every row once.
         fixed = {"sync_on_compute": False, "drop_padding": False}
         options: dict[str, Any] = {"num_classes": classes, "num_labels": classes} | self._options | fixed
         return PCCC(self._task, **options)
@@ -81,10 +93,16 @@ def _size_of(weights: Any) -> int:
     return 2 if weights is None or isinstance(weights, str) else len(weights)
 
 
-def _batches(logits: Any, labels: Any) -> Iterable[tuple[Any, Any]]:
+def _batches(logits: Any, labels: Any, loop: EvaluationLoop) -> list[tuple[Any, Any]]:
     """Return the batches of a prediction. With `eval_do_concat_batches=False`, the Trainer keeps them in lists."""
-    if isinstance(logits, list) and isinstance(labels, list) and labels and _holds_arrays(labels):
-        return zip(logits, labels, strict=True)
+    if loop.gathers_objects and not loop.streams:
+        raise ValueError(
+            "With `eval_use_gather_object=True` on several processes, the Trainer loses texts before it hands them "
+            "over. Turn that off, or turn on `batch_eval_metrics`."
+        )
+    are_lists = isinstance(logits, list) and isinstance(labels, list) and labels and _holds_arrays(labels)
+    if are_lists and not loop.gathers_objects:
+        return list(zip(logits, labels, strict=True))
     return [(logits, labels)]
 
 
@@ -96,13 +114,19 @@ def _holds_arrays(items: Sequence[Any]) -> bool:
 def _as_tensors(logits: Any, labels: Any) -> tuple[Tensor, Tensor]:
     if isinstance(logits, Mapping):
         logits = logits["logits"]
-    if isinstance(logits, tuple):  # models put their logits before caches and hidden states
-        logits = logits[0]
     if isinstance(labels, tuple) and labels and _holds_arrays(labels):
         raise ValueError(
             "The model has several kinds of label. Name the one to score in `TrainingArguments(label_names=...)`."
         )
-    return as_tensor("predictions", logits), as_tensor("label_ids", labels)
+    labels = as_tensor("label_ids", labels)
+    if isinstance(logits, tuple):  # models put their logits after any further losses, and before caches and states
+        logits = next((output for output in logits if _covers(output, labels)), logits[0])
+    return as_tensor("predictions", logits), labels
+
+
+def _covers(output: Any, labels: Tensor) -> bool:
+    shape = getattr(output, "shape", ())
+    return len(shape) >= min(2, labels.squeeze(-1).ndim) and shape[:1] == labels.shape[:1]
 
 
 def _logged(record: dict[str, Any]) -> dict[str, float]:
