@@ -243,3 +243,49 @@ def test_kept_units_equal_the_one_call_values_with_patients_spread_over_ranks(wo
         paired = functional.compare((2 * p.log()).softmax(1), p, y, "multiclass", cluster=cluster).to_dict()
         for name, difference in records[named, 2].compare(records[named, 1]).to_dict().items():
             close(list(difference.values()), list(paired[name].values()), 1e-10)
+
+
+def in_an_order_of_its_own(rank):
+    counts = []
+    for classes, size in ((3, 4), (100, 32)):
+        x, y = draw("multiclass", 1000, classes, logits=True, dtype=torch.float32)
+        order = torch.randperm(1000, generator=torch.Generator().manual_seed(rank))
+        x = x.nextafter(torch.randn(x.shape)) if rank else x  # as a model's last bits depend on its batch
+        metric = PCCC("multiclass", classes, from_logits=True, confidence=0.95)
+        counts.append(stream(metric, x[order], y[order], size=size).summary().count)
+    return counts
+
+
+def test_float32_rows_that_the_ranks_batch_differently_count_once():
+    assert on_ranks(2, in_an_order_of_its_own) == [[1000, 1000]] * 2
+
+
+class Unpadded(DistributedSampler):
+    def __init__(self, dataset):
+        super().__init__(dataset)
+        self.num_samples = len(range(self.rank, len(dataset), self.num_replicas))
+
+    def __iter__(self):
+        indices = range(self.rank, len(self.dataset), self.num_replicas)
+        assert len(indices) == self.num_samples
+        return iter(indices)
+
+
+class Predicting(Trainable):
+    def predict_step(self, batch):
+        self.metric.update(*batch)
+
+    validation_step = predict_step
+
+
+def on_uneven_shares(rank):
+    (p, y), modules = draw("binary", 29), [Predicting(metric=PCCC("binary")) for _ in range(2)]
+    trainer().predict(modules[0], loader(p, y, size=4))
+    rows = TensorDataset(p, y)
+    trainer().validate(modules[1], DataLoader(rows, 4, sampler=Unpadded(rows)), verbose=False)
+    return [module.metric.compute() for module in modules]
+
+
+@pytest.mark.filterwarnings("ignore:.*never (read|reported)", "ignore:predict returned None")
+def test_samplers_that_deal_uneven_shares_and_check_their_length_are_left_alone():
+    close(on_ranks(2, on_uneven_shares), [[oracle.agreement(*draw("binary", 29), "binary")[0]] * 2] * 2)

@@ -14,8 +14,8 @@ _MOST_VALUES = 64
 # With this many distinct predictions, equal sums cannot be chance. With fewer, their order must be equal too. With
 # only one or two, as from a constant or a hard forecast, even that proves nothing.
 _VARIED, _TELLING = 8, 3
-# Sums of the same rows differ by their rounding, if the ranks took them in different orders.
-_ROUNDING = 1e-11
+# Sums of the same rows differ by the rounding of float32, in the model or here, if the ranks batched them differently.
+_ROUNDING = 1e-6
 
 
 class Sample(NamedTuple):

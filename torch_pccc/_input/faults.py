@@ -26,6 +26,7 @@ _WRONG_USE = {
         "would count twice. Pass `shorten=True` to `without_padding`, or to a `DropPadding` among the Trainer's "
         "callbacks: the last batch then comes without its repeat, so its size must not matter to `all_gather`. "
         "That needs a stock batch sampler, one loader at a time, and a last batch with more in it than the repeat. "
+        "A step need not gather its batch for the metric, which syncs by itself. "
         "Or pass `drop_padding=False` to the metric, to count every row given."
     ),
     "swapped": (
