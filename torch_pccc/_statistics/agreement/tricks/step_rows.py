@@ -28,7 +28,7 @@ class Rows(NamedTuple):
     p_y: Any  # (2, rows, classes), so that one operation can serve both
     heaviest: Any  # (2, 1, classes): a row of `p_y` with the most weight
     shares: Any  # of the weight: one column, or one for each label if theirs differ; None if each row counts once
-    is_sound: Any  # False for a fault, unless that has made NaN of the shares or of a whole row; None with shares
+    is_sound: Any  # None if there is no fault, or if any has made NaN of the shares or of a whole row
 
 
 def rows_of(batch: Batch, rules: Rules) -> Rows:
@@ -39,7 +39,7 @@ def rows_of(batch: Batch, rules: Rules) -> Rows:
     only_indices_can_be_wrong = has_indices and rules.from_logits  # and such an index sets no class
     if batch.weight is None and rules.ignored_code is None:
         is_sound = p_y[1].sum() == len(labels) if only_indices_can_be_wrong else _are_probabilities(p_y, rules)
-        return Rows(p_y, p_y[:, :1], None, is_sound)
+        return Rows(p_y, p_y[:, :1], None, None if is_sound is np.True_ else is_sound)
 
     w, is_counted = _weights(batch.weight, labels, rules)
     p_y, heaviest = _filled(p_y, w, is_counted)
@@ -105,9 +105,14 @@ def _filled(p_y: Any, w: Any, is_counted: Any) -> tuple[Any, Any]:
 
 
 def _are_probabilities(p_y: Any, rules: Rules) -> Any:
-    are_in_range = _largest_size(p_y - (LOWEST + HIGHEST) / 2) <= (HIGHEST - LOWEST) / 2
-    return are_in_range & (_largest_size(p_y.sum(2) - 1) <= SUM_SLACK) if rules.task == "multiclass" else are_in_range
+    are_in_range = _lie_within(p_y, LOWEST, HIGHEST)
+    if rules.task != "multiclass":
+        return are_in_range
+    return are_in_range & _lie_within(p_y.sum(2), 1 - SUM_SLACK, 1 + SUM_SLACK)
 
 
-def _largest_size(values: Any) -> Any:
-    return torch.linalg.vector_norm(values, math.inf) if isinstance(values, Tensor) else abs(values).max()
+def _lie_within(values: Any, low: float, high: float) -> Any:
+    """NaN does not. PyTorch takes the way with fewer launches, and NumPy that with no temporary."""
+    if isinstance(values, Tensor):
+        return torch.linalg.vector_norm(values - (low + high) / 2, math.inf) <= (high - low) / 2
+    return (values.min() >= low) & (values.max() <= high)
