@@ -41,7 +41,6 @@ from torch_pccc._kernels.cpu.vectors import (
     larger,
     one_where,
     second_half,
-    smaller,
     spread,
     total,
     where,
@@ -49,7 +48,7 @@ from torch_pccc._kernels.cpu.vectors import (
 
 
 class _Sums(NamedTuple):
-    """Running sums and extremes, by lane. NaN and infinity show in `rr`."""
+    """Running sums, by lane. NaN and infinity show in `rr`."""
 
     counted: Vector
     w: Vector
@@ -59,8 +58,7 @@ class _Sums(NamedTuple):
     yy: Vector
     r: Vector
     y: Vector
-    least: Vector
-    most: Vector
+    excess: Vector  # the largest x² − x of any prediction or label, which is above 0 only outside [0, 1]
 
 
 FIELDS = 8
@@ -76,20 +74,17 @@ def _offsets(job: Job) -> tuple[int, ...]:
 @inlined
 def _no_sums() -> _Sums:
     zero = spread(0.0)
-    return _Sums(zero, zero, zero, zero, zero, zero, zero, zero, zero, zero)
+    return _Sums(zero, zero, zero, zero, zero, zero, zero, zero, zero)
 
 
 @inlined
-def _extremes(inputs: Inputs, s: _Sums, p: Vector, y: Vector, is_weighted: bool) -> tuple[Vector, Vector]:
-    """Track only what can leave the bounds, since registers are few.
+def _excess(inputs: Inputs, s: _Sums, p: Vector, y: Vector, is_weighted: bool) -> Vector:
+    """Track only what can leave the bounds, and both bounds at once, since registers are few.
 
-    A sigmoid cannot. For an integer label, y² − y is 0 if it is right and at least 2 if not. Without weights,
-    `_are_fine` sees that in the sums.
+    A sigmoid cannot leave them. Without weights, `_are_fine` sees a wrong integer label in the sums.
     """
-    least, most = (s.least, s.most) if inputs.logits else (smaller(p, s.least), larger(p, s.most))
-    if not is_integer(inputs.target.kind):
-        return smaller(y, least), larger(y, most)
-    return least, larger(y * y - y, most) if is_weighted else most
+    excess = s.excess if inputs.logits else larger(p * p - p, s.excess)
+    return larger(y * y - y, excess) if is_weighted or not is_integer(inputs.target.kind) else excess
 
 
 @inlined
@@ -98,18 +93,18 @@ def _with_weighted(inputs: Inputs, s: _Sums, p: Vector, y: Vector, w: Vector, co
     r = p - y
     wr, wy = w * r, w * y
     counted, weight, ww = (s.counted + one_where(w > 0), s.w + w, s.ww + w * w) if counts else s[:3]
-    least, most = _extremes(inputs, s, p, y, True)
+    excess = _excess(inputs, s, p, y, True)
     y_sum = s.y + wy
     yy = y_sum if is_integer(inputs.target.kind) else s.yy + wy * y
-    return _Sums(counted, weight, ww, s.rr + wr * r, s.ry + wr * y, yy, s.r + wr, y_sum, least, most)
+    return _Sums(counted, weight, ww, s.rr + wr * r, s.ry + wr * y, yy, s.r + wr, y_sum, excess)
 
 
 @inlined
 def _with_plain(inputs: Inputs, s: _Sums, p: Vector, y: Vector) -> _Sums:
     """Add entries of weight 1, and leave their counting to the caller."""
     r = p - y
-    least, most = _extremes(inputs, s, p, y, False)
-    return _Sums(s.counted, s.w, s.ww, s.rr + r * r, s.ry + r * y, s.yy + y * y, s.r + r, s.y + y, least, most)
+    excess = _excess(inputs, s, p, y, False)
+    return _Sums(s.counted, s.w, s.ww, s.rr + r * r, s.ry + r * y, s.yy + y * y, s.r + r, s.y + y, excess)
 
 
 @inlined
@@ -138,12 +133,13 @@ def _first_halves(s: _Sums) -> _Sums:
     """Show the compiler that the second half of each sum is 0, and needs no register."""
     counting = first_half(s.counted), first_half(s.w), first_half(s.ww)
     products = first_half(s.rr), first_half(s.ry), first_half(s.yy)
-    return _Sums(*counting, *products, first_half(s.r), first_half(s.y), first_half(s.least), first_half(s.most))
+    return _Sums(*counting, *products, first_half(s.r), first_half(s.y), first_half(s.excess))
 
 
 @inlined
 def _are_fine(job: Job, inputs: Inputs, s: _Sums) -> bool:
-    fine = (s.least >= job.lowest) & (s.most <= job.highest) & (s.rr < np.inf)
+    # The bounds lie equally far from 0 and 1, and a value that is all but on one is left to the definition.
+    fine = (s.excess <= -job.lowest) & (s.rr < np.inf)
     if is_integer(inputs.target.kind):
         fine &= s.yy == s.y
     return all_of(fine)
