@@ -1,8 +1,10 @@
 """The fused passes that fit a table of forecasts: a step of logistic regression, and isotonic regression."""
 
+import math
+
 import numpy as np
 
-from torch_pccc._kernels.cpu.compiler import LANES, kernel
+from torch_pccc._kernels.cpu.compiler import LANES, helper, kernel
 from torch_pccc._kernels.cpu.memory import Array, load_some, pointer_to
 from torch_pccc._kernels.cpu.vector_math import exp
 from torch_pccc._kernels.cpu.vectors import smaller, spread, total, where
@@ -33,17 +35,13 @@ def logistic_sums(
 def isotonic_blocks(w: Array, wy: Array) -> Array:
     """Pool neighbouring columns until their frequencies rise, and return the first column of each block."""
     block_w, block_wy, ends = np.empty(len(w)), np.empty(len(w)), np.empty(len(w), np.int64)
-    # Most columns join the one before. Pooling those first needs no branch that the processor could mispredict.
-    last, weight, events, previous = np.uint64(0), 0.0, 0.0, np.inf
-    for i in range(len(w)):
-        frequency = wy[i] / w[i]
-        rises, previous = frequency > previous, frequency
-        last += np.uint64(rises)
-        weight, events = weight * (1.0 - rises) + w[i], events * (1.0 - rises) + wy[i]
-        block_w[last], block_wy[last], ends[last] = weight, events, i + 1
+    # Most columns join the one before. Rounds that pool those need no branch that the processor could mispredict.
+    before, runs = len(w), _pool_falling(w, wy, None, len(w), block_w, block_wy, ends)
+    while 4 * runs < 3 * before:
+        before, runs = runs, _pool_falling(block_w, block_wy, ends, runs, block_w, block_wy, ends)
 
     blocks = 0
-    for i in range(last + np.uint64(1)):
+    for i in range(runs):
         weight, events = block_w[i], block_wy[i]
         while blocks and block_wy[blocks - 1] / block_w[blocks - 1] >= events / weight:
             blocks -= 1
@@ -51,3 +49,19 @@ def isotonic_blocks(w: Array, wy: Array) -> Array:
         block_w[blocks], block_wy[blocks], ends[blocks] = weight, events, ends[i]
         blocks += 1
     return np.append(0, ends[: blocks - 1])
+
+
+@helper
+def _pool_falling(
+    w: Array, wy: Array, ends: Array | None, length: int, run_w: Array, run_wy: Array, run_ends: Array
+) -> int:
+    """Pool each run of columns whose frequencies do not rise, and return the number of runs. It may work in place."""
+    last, weight, events, previous = 0, 0.0, 0.0, np.inf
+    for i in range(length):
+        frequency, end = wy[i] / w[i], i + 1 if ends is None else ends[i]
+        # This is 0 where the frequency rises, and otherwise 1. LLVM would turn a comparison into a branch.
+        carried, previous = 0.5 + math.copysign(0.5, previous - frequency), frequency
+        last += 1 - int(carried)
+        weight, events, at = weight * carried + w[i], events * carried + wy[i], np.uint64(last)
+        run_w[at], run_wy[at], run_ends[at] = weight, events, end
+    return last + 1

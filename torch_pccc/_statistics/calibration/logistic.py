@@ -65,12 +65,13 @@ def fits(logits: Vector, w: Vector, wy: Vector) -> dict[str, Fit]:
 
 def _starts(logits: Vector, w: Vector, wy: Vector) -> dict[str, Fit]:
     """Return first guesses. For a long table, a coarse one gets close at a fraction of the cost."""
-    weighted_logits, rough = w * logits, {}
+    rough = {}
     if len(logits) > 8 * _COARSE_COLUMNS:
         firsts = np.unique(logits.searchsorted(np.linspace(logits[0], logits[-1], _COARSE_COLUMNS)))
-        w, wy, weighted_logits = (np.add.reduceat(values, firsts) for values in (w, wy, weighted_logits))
-        rough = fits(weighted_logits / w, w, wy)
-    rate, mean = wy.sum() / w.sum(), weighted_logits.sum() / w.sum()
+        w, wy = (np.add.reduceat(values, firsts) for values in (w, wy))
+        logits = logits[(firsts + np.append(firsts[1:], len(logits))) // 2]
+        rough = fits(logits, w, wy)
+    rate, mean = wy.sum() / w.sum(), (w * logits).sum() / w.sum()
     level = math.log(rate / (1 - rate))
     plain = {"slope": Fit(level, 0, mean), "intercept": Fit(level - mean, 1)}
     return plain | {name: start for name, start in rough.items() if np.isfinite(start[:2]).all()}
