@@ -76,6 +76,16 @@ def test_one_step_in_which_some_labels_have_one_row_or_none(average, estimator):
         check_one_step(*read_input(checked_rules("multilabel", ignore_index=-100), p, y, w), estimator, average)
 
 
+@pytest.mark.usefixtures("step_library")
+@pytest.mark.parametrize("logits", [False, True])
+def test_one_step_on_two_columns(logits):
+    last_rows = [(0.4, 0.6), (0.4, 0.7), (-0.01, 1), (math.nan, 1), (0, math.inf), (math.inf, math.inf)]
+    for last_row, last_label, w in itertools.product(last_rows, [1, -100], [None, weights(9)]):
+        p, y = draw("multiclass", 9, 2, logits=logits)
+        p[-1], y[-1] = torch.tensor(last_row), last_label
+        check_one_step(*read_input(checked_rules("binary", None, logits, -100), p, y, w), "u", "micro")
+
+
 def test_a_step_on_classes_that_cost_nothing_to_confuse_is_as_its_epoch():
     metric = PCCC("multiclass", 3, weights=[[0, 0, 1], [0, 0, 1], [1, 1, 0]])
     p, y = draw("multiclass", 9, 3)

@@ -25,13 +25,13 @@ _MOST_ON_THE_CPU = 2**13
 
 def fits(batch: Batch, options: Options) -> bool:
     """Whether a batch has several rows, with a real prediction for each class."""
-    coding, preds, target, weight, _ = batch
+    _, preds, target, weight, _ = batch
     tensors = (preds, target) if weight is None else (preds, target, weight)
     if preds.is_cpu and not (batch.size <= _MOST_ON_THE_CPU and all(map(is_real_memory, tensors))):
         return False
     if options.costs is not None and not options.costs.tell_all_apart:  # or rounding could pass for a covariance
         return False
-    return preds.numel() > preds.shape[1] and preds.is_floating_point() and not coding.preds_are_two_columns
+    return preds.numel() > preds.shape[1] and preds.is_floating_point()
 
 
 @np.errstate(all="ignore")

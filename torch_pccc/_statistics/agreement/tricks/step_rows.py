@@ -35,7 +35,8 @@ def rows_of(batch: Batch, rules: Rules) -> Rows:
     """Read a batch with real predictions for each class and no positions."""
     has_indices = batch.coding.target_is_indices
     labels = for_formulas(as_real(batch.target) if batch.target.is_floating_point() else batch.target.long())
-    p_y = _stacked(batch.preds, labels, has_indices, rules)
+    preds = _second_column(batch.preds.double(), rules) if batch.coding.preds_are_two_columns else batch.preds
+    p_y = _stacked(preds, labels, has_indices, rules)
     only_indices_can_be_wrong = has_indices and rules.from_logits  # and such an index sets no class
     if batch.weight is None and rules.ignored_code is None:
         is_sound = p_y[1].sum() == len(labels) if only_indices_can_be_wrong else _are_probabilities(p_y, rules)
@@ -56,6 +57,15 @@ def rows_of(batch: Batch, rules: Rules) -> Rows:
     if batch.weight is not None:
         w = nan_unless_above(w, _JUST_BELOW_ZERO)
     return Rows(p_y, heaviest, w / w.sum(0), None)
+
+
+def _second_column(both: Tensor, rules: Rules) -> Tensor:
+    """Return the event's logit or probability, which is NaN where the first column does not fit it."""
+    first, second = both[:, :1], both[:, 1:]
+    if rules.from_logits:
+        return second - first
+    misfits = ((first + second - 1).abs() > SUM_SLACK) | (first < LOWEST) | (first > HIGHEST)
+    return second.masked_fill(misfits, math.nan)
 
 
 def _stacked(preds: Tensor, labels: Any, has_indices: bool, rules: Rules) -> Any:
