@@ -28,6 +28,7 @@ class DropPadding(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
     def __init__(self, shorten: bool = False) -> None:
         self.shorten = shorten
         self._run: TrainerRun | None = None
+        self._place = 0  # among the Trainer's callbacks, outside a run
 
     @property
     def state_key(self) -> str:
@@ -39,20 +40,23 @@ class DropPadding(lightning.pytorch.Callback, pytorch_lightning.Callback):  # ty
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Run before all other callbacks, which may update a metric. Of several instances, the first does the work."""
+        self._place = next(place for place, callback in enumerate(trainer.callbacks) if callback is self)
         trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: not isinstance(callback, DropPadding))
         if self is trainer.callbacks[0]:
             shorten = any(callback.shorten for callback in trainer.callbacks if isinstance(callback, DropPadding))
             self._run = TrainerRun(trainer, pl_module, shorten)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close(failed=False)
+        self._close(trainer, failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(failed=True)
+        self._close(trainer, failed=True)
 
-    def _close(self, failed: bool) -> None:
+    def _close(self, trainer: Any, failed: bool) -> None:
         run, self._run = self._run, None
         if run is not None:
+            others = [callback for callback in trainer.callbacks if callback is not self]
+            trainer.callbacks = [*others[: self._place], self, *others[self._place :]]
             run.close(failed)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

@@ -1,8 +1,9 @@
 """What the steps on one loader have shown, and whether its last batch must therefore come without the repeats."""
 
+import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -85,32 +86,44 @@ class Habit:
 class Evidence:
     """What is known of the steps on one loader. It outlives a pass, so that a sanity check serves the first epoch."""
 
-    def __init__(self, layout: Layout, forced: bool = False) -> None:
-        self.layout, self.forced = layout, forced
+    def __init__(self, layout: Layout, forced: bool = False, exact_layout: Callable[[], Layout] = Layout) -> None:
+        """`exact_layout` replaces one that is provisional. A user's code is run again only once a metric needs that."""
+        self.layout, self.forced, self._exact_layout = layout, forced, exact_layout
         self.habits: dict[int, Habit] = defaultdict(Habit)
         self.comes_late = False  # rows reach a metric after their batch has gone, or from another thread
         self.gathers = False  # the program gathers tensors from all ranks, so their shapes must stay equal
         # Of the current pass.
         self.shortened = False
-        self.collation = Collation()
+        self.collation: Callable[[], Collation] = Collation
         self.sizes: Counter[Any] = Counter()  # how many rows the batches so far would make, in each way of joining them
         self._last_lengths: dict[Path, int] = {}  # of the tensors of the latest batch
 
     def fetch(self, loader: Iterable[Any], needs_a_metric: bool) -> Iterator[Any]:
         """Start a pass, and return its batches. With `needs_a_metric`, none is changed unless a metric was updated."""
-        self.shortened, self.collation, self.sizes = False, Collation(), Counter()
+        self.shortened, self.collation, self.sizes = False, Collation, Counter()
         last = LastBatch(loader)
         with last.recording():
             batches = iter(loader)
-            first = list(islice(batches, 1))  # Fabric's and Accelerate's loaders start only now
-        return self._batches(chain(first, batches), last, needs_a_metric)
+        return self._batches(batches, last, needs_a_metric)
+
+    def confirmed_layout(self) -> Layout:
+        """Return the layout, which is no longer provisional."""
+        if self.layout.is_provisional:
+            self.layout = self._exact_layout()
+        return self.layout
 
     def misplaces(self, habit: Habit) -> bool:
         """Whether the last rows given to a metric may not be the last samples."""
-        return habit.misplaces or self.collation.moves_samples or (habit.flattens and self.collation.has_uneven_shares)
+        if habit.misplaces:
+            return True
+        return self.collation().moves_samples or (habit.flattens and self.collation().has_uneven_shares)
 
     def _batches(self, batches: Iterator[Any], last: LastBatch, needs_a_metric: bool) -> Iterator[Any]:
-        for count, batch in enumerate(batches, 1):
+        with last.recording():
+            first = list(islice(batches, 1))  # Fabric's and Accelerate's loaders start only now
+        for count, batch in enumerate(chain(first, batches), 1):
+            if count == self.layout.batches and (self.forced or self.comes_late):
+                self.confirmed_layout()
             if count == self.layout.batches and self.layout.repeats:
                 batch = self._last(batch, last, needs_a_metric)
             self._measure(batch)
@@ -128,7 +141,7 @@ class Evidence:
         if not self.forced and (self.gathers or not self._wants_it_short(needs_a_metric)):
             flat_rows = {habit.last_rows for habit in self.habits.values() if habit.flattens}
             row_paths = {path for path, length in self._last_lengths.items() if length in flat_rows}
-            self.collation = last.collation(repeats, row_paths)
+            self.collation = functools.cache(lambda: last.collation(repeats, row_paths))
         if self.forced or (not self.gathers and self._wants_it_short(needs_a_metric)):
             self.shortened = True
             return last.without(repeats, batch)

@@ -4,6 +4,7 @@ The answers stay on the device, so that asking never stalls it.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -20,11 +21,12 @@ _DEEPEST = 4
 def tensors_in(batch: Any, path: Path = ()) -> list[tuple[Path, Tensor]]:
     """Return each tensor of a loader's batch that has an axis, with the keys that lead to it."""
     if isinstance(batch, Tensor):
-        if not batch.ndim or batch.layout is not torch.strided or batch.is_nested or batch.is_complex():
+        is_plain = batch.layout is torch.strided and not (batch.is_nested or batch.is_complex() or batch.is_quantized)
+        if not (batch.ndim and is_plain):
             return []
         return [(path, batch if type(batch) is Tensor else as_tensor("batch", batch))]
     if isinstance(batch, np.ndarray):
-        return [(path, as_tensor("batch", batch))] if batch.ndim and batch.dtype.kind in "biuf" else []
+        return [(path, as_tensor("batch", np.asarray(batch)))] if batch.ndim and batch.dtype.kind in "biuf" else []
     may_be_numbers = isinstance(batch, list | tuple) and batch and type(batch[0]) is not Tensor
     if may_be_numbers and all(isinstance(item, Number) for item in batch):
         return tensors_in(np.array(batch), path)
@@ -35,10 +37,16 @@ def tensors_in(batch: Any, path: Path = ()) -> list[tuple[Path, Tensor]]:
 
 def _items(batch: Any) -> Any:
     if isinstance(batch, list | tuple):
-        return enumerate(batch)
+        return () if batch and all(type(item) is str for item in batch) else enumerate(batch)
     if isinstance(batch, Mapping):
         return batch.items()
-    return (batch.to_dict() if hasattr(batch, "to_dict") else getattr(batch, "__dict__", {})).items()
+    if hasattr(type(batch), "to_numpy"):  # a data frame or a column, which holds no tensor and is slow to take apart
+        return ()
+    with suppress(Exception):  # a batch may be anything, and its `to_dict` something other than PyG's
+        return batch.to_dict().items()
+    with suppress(TypeError):
+        return vars(batch).items()
+    return ()
 
 
 def address(tensor: Tensor) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Fetching a loader's last batch again, without its repeats."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from torch_pccc._distributed.labels_in_batch import Path, tensors_in
+from torch_pccc._distributed.randomness import restoring_random_states, twin_of
 
 
 class Collation(NamedTuple):
@@ -82,7 +82,7 @@ class LastBatch:
             return Collation()
         probe = _Probe(self._loader.collate_fn, repeats, row_paths)
         loader = self._loader_of(self._indices, collate_fn=probe, pin_memory=False)
-        with torch.random.fork_rng(devices=[]):  # a run must not change by being looked at
+        with restoring_random_states():
             return Collation(*next(DataLoader.__iter__(loader)))
 
     @property
@@ -96,7 +96,7 @@ class LastBatch:
 
     def _loader_of(self, indices: list[Any], **changes: Any) -> Any:
         """Return a loader of one batch. It uses a worker if the original does, since the data set may need one."""
-        loader = copy.copy(self._loader)
+        loader = twin_of(self._loader)
         workers = {"num_workers": min(1, loader.num_workers), "persistent_workers": False, "_iterator": None}
         vars(loader).update({self._source: [indices], "generator": torch.Generator(), **workers, **changes})
         return loader

@@ -135,7 +135,7 @@ def _kept_after_the_end(loop: Loop, batch: Batch, metric: MetricInfo) -> Kept:
     samples, repeats = loop.samples, evidence.layout.repeats
     if origin == "last" and repeats == samples:
         return Kept(0)
-    if origin == "last" and rows % samples == 0 and not any(evidence.collation):
+    if origin == "last" and rows % samples == 0 and not any(evidence.collation()):
         return Kept(rows - rows // samples * repeats)
 
     # Rows that seem unrelated may still be several for each of the loop's samples, which their last labels show.

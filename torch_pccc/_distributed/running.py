@@ -30,7 +30,7 @@ def admit(batch: Batch, metric: MetricInfo) -> Admitted:
     doubts: dict[str, Tensor | bool] = {}
     surplus, balance = 0, None
     for loop in _loops_for_update():
-        layout, in_hand = loop.evidence.layout, loop.end_serial is None
+        layout, in_hand = loop.evidence.confirmed_layout(), loop.end_serial is None
         kept = repeats.kept(loop, batch, metric) if layout.has_repeats else repeats.Kept(batch.rows)
         if originals.needs_checksum(loop):
             balance = originals.balance_of(loop, batch, metric, kept)
@@ -56,7 +56,7 @@ def try_admit_unchanged(metric: MetricInfo, rows: int) -> bool:
     (loop,) = every
     if metric.serial in loop.finished_with:  # the loop has ended, and the metric has been read since
         return True
-    layout = loop.evidence.layout
+    layout = loop.evidence.confirmed_layout()
     if (
         not layout.located
         or layout.surplus

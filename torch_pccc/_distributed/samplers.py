@@ -1,12 +1,12 @@
 """How a loader deals out its rows, read from its samplers."""
 
-import copy
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch_pccc._distributed.collectives import place
+from torch_pccc._distributed.randomness import restoring_random_states, twin_of
 
 _NEVER_PADDING = (
     "SequentialSampler",
@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     real_in_last_round: int = 0  # the samples in all ranks' last batches that are no repeats
     originals: int = 0  # how many of the first samples are repeated, on any rank
     surplus: int = 0  # samples beyond an even share, from a sampler that cannot be followed
+    is_provisional: bool = False  # a custom sampler may have repeats, but has not been run to find them
 
     @property
     def has_repeats(self) -> bool:
@@ -42,22 +43,23 @@ class Layout(NamedTuple):
 
     def as_trained(self) -> "Layout":
         """Return the layout for a loop whose repeats count."""
-        return self._replace(repeats=0, originals=0, located=True, surplus=0)
+        return self._replace(repeats=0, originals=0, located=True, surplus=0, is_provisional=False)
 
 
-def layout_of(loader: Any) -> Layout:
+def layout_of(loader: Any, may_run_sampler: bool = True) -> Layout:
     """Return this rank's layout. Loaders are told by their attributes, since Fabric's and Accelerate's are wrappers."""
     batcher = getattr(loader, "batch_sampler", None)
     collates = batcher is not None
     if batcher is None:  # without automatic batching, each of the sampler's items is a batch
         batcher = getattr(loader, "sampler", None)
-    batcher = getattr(batcher, "_batch_sampler", batcher)  # Lightning wraps it to predict
+    batcher = _attribute(batcher, "_batch_sampler", batcher)  # Lightning wraps it to predict
     shard = next((sampler for sampler in _nested(batcher) if _is_accelerates(sampler, "BatchSamplerShard")), None)
     if shard is not None:
         layout = _dealt_by_accelerate(shard, len(loader))
     else:
-        layout = _dealt_by_sampler(batcher, collates, getattr(loader, "dataset", None))
-    return layout if getattr(loader, "in_order", True) else layout.unlocated()
+        layout = _dealt_by_sampler(batcher, collates, getattr(loader, "dataset", None), may_run_sampler)
+    keeps_the_batches = layout.batches is None or _length(loader) in (None, layout.batches)
+    return layout if keeps_the_batches and getattr(loader, "in_order", True) else layout.unlocated()
 
 
 def deals_out_a_stream(loader: Any) -> bool:
@@ -70,16 +72,16 @@ def shards_a_stream(loader: Any) -> bool:
     return _is_accelerates(getattr(loader, "dataset", None), "IterableDatasetShard")
 
 
-def _dealt_by_sampler(batcher: Any, collates: bool, dataset: Any) -> Layout:
+def _dealt_by_sampler(batcher: Any, collates: bool, dataset: Any, may_run_sampler: bool) -> Layout:
     stock = _iterates_as(batcher, "BatchSampler")
     # The sampler whose indices are batched in the order that they come.
     source = batcher.sampler if stock else None if collates else batcher
     sampler = next((sampler for sampler in _nested(batcher) if _deals_to_ranks(sampler)), source)
     layout = Layout(collates or stock, batcher.batch_size if stock else None)
-    layout = _with_repeats(layout, sampler, dataset)
-    if sampler is not source or not isinstance(source, Sized):
+    layout = _with_repeats(layout, sampler, dataset, may_run_sampler)
+    size, rows = layout.batch_size or 1, _length(source)
+    if sampler is not source or rows is None:
         return layout.unlocated()
-    size, rows = layout.batch_size or 1, len(source)
     if stock and batcher.drop_last and rows % size:  # any repeat goes with the short batch
         layout = layout._replace(repeats=max(0, layout.repeats - rows % size), originals=0, surplus=0)
         rows -= rows % size
@@ -90,22 +92,22 @@ def _dealt_by_sampler(batcher: Any, collates: bool, dataset: Any) -> Layout:
     return layout if layout.repeats <= last_size else layout.unlocated()
 
 
-def _with_repeats(layout: Layout, sampler: Any, dataset: Any) -> Layout:
+def _with_repeats(layout: Layout, sampler: Any, dataset: Any, may_run_sampler: bool) -> Layout:
     """Add what the sampler alone shows. `real_in_last_round` is that of all rounds, until the batches are known."""
-    rank, ranks = place()
-    rank, ranks = getattr(sampler, "rank", rank), getattr(sampler, "num_replicas", ranks)
-    dataset = getattr(sampler, "dataset", dataset)
-    if not (isinstance(sampler, Sized) and isinstance(dataset, Sized) and isinstance(rank, int) and ranks > 1):
+    rank, ranks = _attribute(sampler, "rank", place()[0]), _attribute(sampler, "num_replicas", place()[1])
+    share, size = _length(sampler), _length(_attribute(sampler, "dataset", dataset))
+    if share is None or size is None or not (isinstance(rank, int) and isinstance(ranks, int) and ranks > 1):
         return layout._replace(rank=place()[0], ranks=place()[1])
-    size = len(dataset)
-    beyond_share = len(sampler) - len(range(rank, size, ranks))
+    beyond_share = share - len(range(rank, size, ranks))
     layout = layout._replace(rank=rank, ranks=ranks, real_in_last_round=size)
     if _iterates_as(sampler, "DistributedSampler", "DistributedSamplerWrapper"):
-        return layout._replace(repeats=max(0, beyond_share), originals=int(rank < len(sampler) * ranks - size))
-    deals_a_share = abs(beyond_share) <= max(ranks, layout.batch_size or 1) and len(sampler) != size
-    if not deals_a_share or _iterates_as(sampler, *_NEVER_PADDING):
+        return layout._replace(repeats=max(0, beyond_share), originals=int(rank < share * ranks - size))
+    deals_a_share = abs(beyond_share) <= max(ranks, layout.batch_size or 1) and share != size
+    if not deals_a_share or share * ranks == size or _iterates_as(sampler, *_NEVER_PADDING):
         return layout
-    dealt = _dealt_to_each_rank(sampler, ranks)
+    if not may_run_sampler:
+        return layout._replace(is_provisional=True)
+    dealt = _dealt_to_each_rank(sampler, ranks, size)
     if dealt is None or len(set(itertools.chain(*dealt))) != size:  # the sampler knows its rank in some other way
         return layout._replace(surplus=beyond_share)
     is_repeat, counts = _which_came_before(dealt, rank), Counter(itertools.chain(*dealt))
@@ -117,19 +119,20 @@ def _with_repeats(layout: Layout, sampler: Any, dataset: Any) -> Layout:
     return layout._replace(repeats=repeats, originals=originals)
 
 
-def _dealt_to_each_rank(sampler: Any, ranks: int) -> list[list[int]] | None:
-    """Run a custom sampler as each rank would, if it has a `rank` to set and yields indices."""
+def _dealt_to_each_rank(sampler: Any, ranks: int, size: int) -> list[list[int]] | None:
+    """Run a custom sampler as each rank would, if it has a `rank` to set, yields indices and comes to an end."""
     if "rank" not in getattr(sampler, "__dict__", {}):
         return None
     dealt = []
     for rank in range(ranks):
-        twin = copy.copy(sampler)
-        twin.rank = rank
         try:
-            indices = list(twin)
+            twin = twin_of(sampler)
+            twin.rank = rank
+            with restoring_random_states():
+                indices = list(itertools.islice(twin, 2 * size + 1))
         except Exception:  # it keeps more of its rank, such as its length, and has noticed that they disagree
             return None
-        if not all(hasattr(index, "__index__") for index in indices):
+        if len(indices) > 2 * size or not all(hasattr(index, "__index__") for index in indices):
             return None
         dealt.append(list(map(int, indices)))
     return dealt
@@ -163,7 +166,21 @@ def _dealt_by_accelerate(shard: Any, batches: int) -> Layout:
 
 
 def _deals_to_ranks(sampler: object) -> bool:
-    return hasattr(sampler, "num_replicas") and hasattr(sampler, "rank")
+    return all(_attribute(sampler, name, None) is not None for name in ("num_replicas", "rank"))
+
+
+def _attribute(thing: object, name: str, default: Any) -> Any:
+    try:
+        return getattr(thing, name)
+    except Exception:  # a sampler may hold anything, such as a configuration that raises `KeyError`
+        return default
+
+
+def _length(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except TypeError, NotImplementedError:
+        return None
 
 
 def _is_accelerates(thing: object, name: str) -> bool:
@@ -174,7 +191,7 @@ def _nested(sampler: Any, depth: int = 3) -> Iterator[Any]:
     """Yield a sampler and whatever it may draw from."""
     yield sampler
     if depth:
-        for inner in getattr(sampler, "__dict__", {}).values():
+        for inner in _attribute(sampler, "__dict__", {}).values():
             if hasattr(type(inner), "__iter__"):
                 yield from _nested(inner, depth - 1)
 
@@ -182,5 +199,5 @@ def _nested(sampler: Any, depth: int = 3) -> Iterator[Any]:
 def _iterates_as(sampler: object, *names: str) -> bool:
     """Whether `__iter__` is that of one of PyTorch's or Lightning's classes."""
     method = getattr(type(sampler), "__iter__", None)
-    stock = (getattr(method, "__module__", None) or "").startswith(("torch.", "lightning"))
+    stock = (getattr(method, "__module__", None) or "").startswith(("torch.", "lightning", "pytorch_lightning"))
     return stock and getattr(method, "__qualname__", "").removesuffix(".__iter__") in names

@@ -1,6 +1,7 @@
 """The loops of a Lightning Trainer. It fetches batches in one place and hands them to the step in another."""
 
 from collections.abc import Container, Iterator, Sized
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from torch_pccc._distributed.without_padding import LoaderProxy
 
 
 class _TrainersLoader(LoaderProxy[Any]):
-    """An evaluation loader on a rank that has a repeat, or no batch at all."""
+    """An evaluation loader on a rank that may have a repeat, or has no batch at all."""
 
     evidence: Evidence
 
     def __init__(self, loader: Any, layout: Layout, shorten: bool) -> None:
         super().__init__(loader, shorten)
-        vars(self)["evidence"] = Evidence(layout, shorten)
+        vars(self)["evidence"] = Evidence(layout, shorten, partial(layout_of, loader))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -32,8 +33,12 @@ class _TrainersLoader(LoaderProxy[Any]):
         return max(1, len(self.wrapped_loader))
 
     def __iter__(self) -> Iterator[Any]:
-        self.evidence.layout = layout_of(self.wrapped_loader)  # a custom sampler's can change with the epoch
-        yield from self.evidence.fetch(self.wrapped_loader, needs_a_metric=True)
+        # A custom sampler's layout can change with the epoch.
+        self.evidence.layout = layout_of(self.wrapped_loader, may_run_sampler=False)
+        return self.evidence.fetch(self.wrapped_loader, needs_a_metric=True)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.wrapped_loader.__reduce_ex__(protocol)
 
 
 class TrainerLoops:
@@ -52,6 +57,15 @@ class TrainerLoops:
     def close(self) -> None:
         """Leave the Trainer as it was."""
         self.leave()
+        trainer = self._trainer
+        for loop in (
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+            trainer.predict_loop,
+        ):
+            if (combined := loop._combined_loader) is not None and any(map(_is_ours, combined.flattened)):
+                combined.flattened = [one.wrapped_loader if _is_ours(one) else one for one in combined.flattened]
         for name, original in self._originals.items():
             vars(self._trainer.strategy).pop(name, None)
             if original is not None:
@@ -59,7 +73,8 @@ class TrainerLoops:
 
     def start_training(self, loaders: list[Any]) -> None:
         """Begin an epoch, whose batches count as they were trained on."""
-        self._training = Loop(Evidence(layout_of(loaders[0]).as_trained())) if len(loaders) == 1 else None
+        layout = layout_of(loaders[0], may_run_sampler=False) if len(loaders) == 1 else None
+        self._training = None if layout is None else Loop(Evidence(layout.as_trained()))
 
     def enter_training(self, index: int, batch: Any) -> None:
         """Take a training batch in hand."""
@@ -73,14 +88,16 @@ class TrainerLoops:
         self.leave()
         self._evaluation, self._mixes_loaders = [], fetches_itself
         for loader in loaders:
-            evidence = loader.evidence if isinstance(loader, _TrainersLoader) else Evidence(layout_of(loader))
+            if _is_ours(loader):
+                evidence = loader.evidence
+            else:
+                evidence = Evidence(layout_of(loader, may_run_sampler=False), exact_layout=partial(layout_of, loader))
             self._evaluation.append(Loop(evidence, metrics))
 
     def enter_evaluation(self, index: int, batch: Any, loader: int | None) -> None:
         """Take an evaluation batch in hand. It has no one `loader` if a `CombinedLoader` made it from several."""
         if self._mixes_loaders or (loader is None and len(self._evaluation) != 1):
-            located = not any(loop.evidence.layout.has_repeats for loop in self._evaluation)
-            loop = Loop(Evidence(Layout(located=located)))
+            loop = Loop(Evidence(Layout(is_provisional=True), exact_layout=self._layout_of_mixed_batches))
         else:
             loop = self._evaluation[loader or 0]
         loop.enter(index, batch)
@@ -90,11 +107,14 @@ class TrainerLoops:
         """Put the last batch down. Its rows may still reach a metric in the hooks that follow."""
         for loop in self._evaluation:
             loop.end_serial = next_serial()
-        running.loops[:] = [loop for loop in self._evaluation if loop.evidence.layout.has_repeats and loop.index >= 0]
+        running.loops[:] = [loop for loop in self._evaluation if _may_repeat(loop.evidence.layout) and loop.index >= 0]
 
     def leave(self) -> None:
         """Expect no more rows."""
         running.loops.clear()
+
+    def _layout_of_mixed_batches(self) -> Layout:
+        return Layout(located=not any(loop.evidence.confirmed_layout().has_repeats for loop in self._evaluation))
 
     def _wrapped(self, loader: Any) -> Any:
         if self._trainer.training:
@@ -103,15 +123,23 @@ class TrainerLoops:
         if isinstance(loader, LoaderProxy):
             loader, shorten = loader.wrapped_loader, shorten or loader.shorten
         loader = self._process_dataloader(loader)
-        layout = layout_of(loader)
+        layout = layout_of(loader, may_run_sampler=False)
         is_empty = self._wakes_empty_ranks and has_length(loader) and not len(loader)
-        return _TrainersLoader(loader, layout, shorten) if layout.has_repeats or is_empty else loader
+        return _TrainersLoader(loader, layout, shorten) if _may_repeat(layout) or is_empty else loader
 
     def _noting_all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.is_tensor(tensor) and tensor.ndim:  # a single number has the same shape after any batch
             for loop in running.loops:
                 loop.evidence.gathers = True
         return self._all_gather(tensor, *args, **kwargs)
+
+
+def _is_ours(loader: Any) -> bool:
+    return isinstance(loader, _TrainersLoader)
+
+
+def _may_repeat(layout: Layout) -> bool:
+    return layout.has_repeats or layout.is_provisional
 
 
 def has_length(loader: Any) -> bool:
