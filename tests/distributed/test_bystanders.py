@@ -138,3 +138,15 @@ def test_a_batch_may_hold_anything_and_a_loader_with_batches_of_its_own_is_refus
     for count, refusal in on_ranks(2, awkward):
         assert count == (ROWS.tensors[0] > 0.2).sum()
         assert "could not be located" in refusal
+
+
+def sorted_in_one_batch(rank):
+    module = Filtering(metric=PCCC("binary"))
+    module.validation_step = lambda batch: module.metric.update(*batch)
+    batches = DataLoader(ROWS, 8, sampler=Shuffling(), collate_fn=lambda rows: default_collate(sorted(rows)[::-1]))
+    trainer().validate(module, batches, verbose=False)
+    return module.outcome
+
+
+def test_a_sorting_collate_is_noticed_by_the_first_update_under_a_custom_sampler():
+    assert all("could not be located" in outcome for outcome in on_ranks(2, sorted_in_one_batch))

@@ -250,7 +250,6 @@ def in_an_order_of_its_own(rank):
     for classes, size in ((3, 4), (100, 32)):
         x, y = draw("multiclass", 1000, classes, logits=True, dtype=torch.float32)
         order = torch.randperm(1000, generator=torch.Generator().manual_seed(rank))
-        x = x.nextafter(torch.randn(x.shape)) if rank else x  # as a model's last bits depend on its batch
         metric = PCCC("multiclass", classes, from_logits=True, confidence=0.95)
         counts.append(stream(metric, x[order], y[order], size=size).summary().count)
     return counts
@@ -289,3 +288,18 @@ def on_uneven_shares(rank):
 @pytest.mark.filterwarnings("ignore:.*never (read|reported)", "ignore:predict returned None")
 def test_samplers_that_deal_uneven_shares_and_check_their_length_are_left_alone():
     close(on_ranks(2, on_uneven_shares), [[oracle.agreement(*draw("binary", 29), "binary")[0]] * 2] * 2)
+
+
+def saturated(rank):
+    noise, y = (
+        torch.randn(200, generator=torch.Generator().manual_seed(rank), dtype=torch.float64),
+        torch.arange(200) % 2,
+    )
+    collapsed, ranked = PCCC("binary", from_logits=True), Concordance("binary")
+    collapsed.update(noise - 18, y)
+    ranked.update((noise + 18 * (2 * y - 1)).sigmoid(), y)
+    return collapsed.summary().count, ranked.summary().count
+
+
+def test_different_rows_of_a_saturated_model_are_not_taken_for_copies():
+    assert on_ranks(2, saturated) == [(400, 400)] * 2

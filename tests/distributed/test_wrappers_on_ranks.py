@@ -98,12 +98,14 @@ def exchanged(rank):
     for cls in (PCCC, Concordance):
         own, fresh = stream(make("multiclass", cls=cls), P[rank::2], Y[rank::2]), make("multiclass", cls=cls)
         torch.distributed.all_gather_object(everyones := [None, None], own)
-        own.merge_state(everyones[1 - rank])
+        lopsided = own.clone()
+        for metric in (own, lopsided)[: 2 - rank]:  # so that rank 0 alone adds to the second
+            metric.merge_state(everyones[1 - rank])
         for metric in everyones:
             fresh.merge_state(metric)
-        counts += [own.summary().count, fresh.summary().count]
+        counts += [metric.summary().count for metric in (own, lopsided, fresh)]
     return counts
 
 
 def test_ranks_that_merge_each_others_metrics_count_each_row_once():
-    assert on_ranks(2, exchanged) == [[41] * 4] * 2
+    assert on_ranks(2, exchanged) == [[41] * 6] * 2

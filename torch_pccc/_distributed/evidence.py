@@ -122,33 +122,36 @@ class Evidence:
         with last.recording():
             first = list(islice(batches, 1))  # Fabric's and Accelerate's loaders start only now
         for count, batch in enumerate(chain(first, batches), 1):
-            if count == self.layout.batches and (self.forced or self.comes_late):
-                self.confirmed_layout()
-            if count == self.layout.batches and self.layout.repeats:
+            if count == self.layout.batches:
                 batch = self._last(batch, last, needs_a_metric)
             self._measure(batch)
             yield batch
 
     def _last(self, batch: Any, last: LastBatch, needs_a_metric: bool) -> Any:
         """Decide on the last batch. Each rank does so alone, and the number of steps never changes."""
-        repeats = self.layout.repeats
         for habit in list(self.habits.values()):
             habit.conclude()
             self.comes_late |= habit.lags
             self.gathers |= habit.is_gathered
-        if repeats == self.layout.last_size or not last.can_be_fetched:  # an empty batch would break most steps
-            return batch
-        if not self.forced and (self.gathers or not self._wants_it_short(needs_a_metric)):
-            flat_rows = {habit.last_rows for habit in self.habits.values() if habit.flattens}
-            row_paths = {path for path, length in self._last_lengths.items() if length in flat_rows}
-            self.collation = functools.cache(lambda: last.collation(repeats, row_paths))
-        if self.forced or (not self.gathers and self._wants_it_short(needs_a_metric)):
+        flat_rows = {habit.last_rows for habit in self.habits.values() if habit.flattens}
+        row_paths = {path for path, length in self._last_lengths.items() if length in flat_rows}
+        self.collation = functools.cache(
+            lambda: last.collation(self.layout.repeats, row_paths) if self._has_a_short_form(last) else Collation()
+        )
+        is_needed = self.forced or self.comes_late or self.habits or not needs_a_metric
+        may_be_short = is_needed and self._has_a_short_form(last)
+        if may_be_short and (self.forced or (not self.gathers and self._wants_it_short())):
             self.shortened = True
-            return last.without(repeats, batch)
+            return last.without(self.layout.repeats, batch)
         return batch
 
-    def _wants_it_short(self, needs_a_metric: bool) -> bool:
-        habits = list(self.habits.values()) or ([] if needs_a_metric else [Habit()])
+    def _has_a_short_form(self, last: LastBatch) -> bool:
+        """An empty batch would break most steps."""
+        layout = self.confirmed_layout()
+        return last.can_be_fetched and layout.repeats not in (0, layout.last_size)
+
+    def _wants_it_short(self) -> bool:
+        habits = list(self.habits.values()) or [Habit()]
         return self.comes_late or any(habit.splits or self.misplaces(habit) for habit in habits)
 
     def _measure(self, batch: Any) -> None:

@@ -49,6 +49,7 @@ class Remarks(NamedTuple):
 class _Header(NamedTuple):
     rank: float
     distinct: float
+    percents: float
     order: float
     surplus: float
     began: float
@@ -83,14 +84,33 @@ def across_ranks[State](
 ) -> State:
     """Return the rows of all ranks as a new state: in one collective for sums, and in two for tables.
 
-    Rows that were loaded from files travel apart, in two more, since several ranks may have loaded the same file.
+    Rows that were loaded from files travel apart, in a few more, since several ranks may have loaded the same file.
     """
-    sample, surplus, age, balance = remarks
-    header = _Header(place(channel.group)[0], *sample.description(), surplus, *age, len(loaded), *balance)
+    (sample, surplus, age, balance), (rank, ranks) = remarks, place(channel.group)
+    header = _Header(rank, *sample.description(), surplus, *age, len(loaded), *balance)
+    columns, total = _own_rows_of_all_ranks(accumulator, state, header, channel, device)
+    if np.any(columns.pieces):
+        everyones = channel.all_messages([saved.encode(piece) for piece in loaded], device)
+        pieces = [saved.decode(piece) for own in everyones for piece in own]
+        if ranks > 1 and any(piece.ranks == ranks for piece in pieces):
+            # The ranks may have exchanged their metrics, so that another holds this one's own rows as a piece.
+            held_elsewhere = {piece.identity for piece in pieces} - {piece.identity for piece in loaded}
+            if saved.new_piece(accumulator.to_fields(state), rank, ranks).identity in held_elsewhere:
+                state = accumulator.empty(device)
+            _, total = _own_rows_of_all_ranks(accumulator, state, header, channel, device)
+        total = with_pieces(accumulator, total, pieces, device)
+    balances = Balance(*(getattr(columns, name) for name in Balance._fields))
+    if np.sum(columns.surplus) > 0 or checksums_disagree(balances):
+        total = accumulator.add_faults(total, faults.one("padding", device))
+    return cast(State, total)
+
+
+def _own_rows_of_all_ranks(
+    accumulator: Accumulator[Any, Any], state: Any, header: _Header, channel: Channel, device: torch.device
+) -> tuple[_Header, Any]:
+    """Return a column of each field of the headers, and the merge of the states that count."""
     own = np.concatenate([header, accumulator.signature(state).ravel()])
-    total: Any
     if isinstance(accumulator, Additive):
-        assert isinstance(state, Tensor)
         headers, total = _sums_across_ranks(own, state, channel)
     else:
         messages = channel.all_tensors([torch.from_numpy(own), *accumulator.to_tensors(state)], device)
@@ -98,16 +118,7 @@ def across_ranks[State](
         counting = zip(messages, _counting(headers), strict=True)
         states = (accumulator.from_tensors(message[1:]) for message, counts in counting if counts)
         total = accumulator.copy(reduce(accumulator.merge, states), device)
-    columns = _Header._make(headers.T[: len(header)])
-    if np.any(columns.pieces):
-        everyones = channel.all_messages([saved.encode(piece) for piece in loaded], device)
-        total = with_pieces(
-            accumulator, total, (saved.decode(piece) for pieces in everyones for piece in pieces), device
-        )
-    balances = Balance(*(getattr(columns, name) for name in Balance._fields))
-    if np.sum(columns.surplus) > 0 or checksums_disagree(balances):
-        total = accumulator.add_faults(total, faults.one("padding", device))
-    return cast(State, total)
+    return _Header._make(headers.T[: len(header)]), total
 
 
 def _sums_across_ranks(header: NDArray[np.float64], state: Tensor, channel: Channel) -> tuple[NDArray[Any], Tensor]:
@@ -134,7 +145,7 @@ def _counting(rows: NDArray[Any]) -> list[bool]:
     width = len(_Header._fields)
     headers = [_Header._make(row) for row in rows[:, :width].tolist()]
     copies = are_copies(
-        [Fingerprint(*header[:3], row[width:].reshape(2, -1)) for header, row in zip(headers, rows, strict=True)]
+        [Fingerprint(*header[:4], row[width:].reshape(2, -1)) for header, row in zip(headers, rows, strict=True)]
     )
     # A rank with no rows in this epoch has not yet dropped those of the last one.
     restart, began = max(header.restarted for header in headers), max(header.began for header in headers)

@@ -186,13 +186,8 @@ class Stream[Record]:
             self._state = self.accumulator.compact(self._state)
         balance = originals.summed(self.balances)
         remarks = merge.Remarks(Sample() if copies_count else self.sample, self.surplus, age, balance)
-        state, pieces, (rank, ranks) = self.own_rows(faults_too), self._kept_apart(), place(channel.group)
-        if any(piece.ranks == ranks and piece.rank != rank for piece in self._merged.values()):
-            # The ranks have exchanged their metrics, so the others may hold this one's own rows as a piece.
-            own = saved.new_piece(self.accumulator.to_fields(state), rank, ranks)
-            if all(piece.identity != own.identity for piece in pieces):
-                state, pieces = self.accumulator.empty(self.device), [*pieces, own]
-        return merge.across_ranks(self.accumulator, state, remarks, pieces, channel, self.device)
+        state = self.own_rows(faults_too)
+        return merge.across_ranks(self.accumulator, state, remarks, self._kept_apart(), channel, self.device)
 
     def pieces(self, rank: int, ranks: int, finished: bool) -> list[saved.Piece]:
         """Return this rank's rows, to be saved as those of one `rank` among `ranks`."""
@@ -241,7 +236,7 @@ class Stream[Record]:
         if not self.sample.full:
             # Asked only now, since a metric is often made before the ranks start.
             self._rank, self._ranks = place(self.group)
-            self.sample = self.sample.extended(batch) if self._ranks > 1 else Sample(full=True)
+            self.sample = self.sample.extended(batch, self.accumulator.rules) if self._ranks > 1 else Sample(full=True)
         return self._with_ids(batch) if self.accumulator.needs_row_ids else batch
 
     def _received_routinely(self, routine: Routine, tensors: Tensors) -> None:
