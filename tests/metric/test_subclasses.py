@@ -192,3 +192,21 @@ def test_added_states_of_a_finished_epoch_are_dropped_with_its_rows():
     close(second.counting.compute(), expected())
     trainer().validate(second, loader(P, Y, size=23), verbose=False)
     close(second.found, expected())
+
+
+@pytest.mark.parametrize(("reduction", "updates"), [("sum", 2), (None, 4)])
+def test_a_call_updates_twice_only_for_states_that_cannot_be_merged(reduction, updates):
+    class Sized(PCCC):
+        calls = 0
+
+        def update(self, preds, target):
+            self.calls, self.rows = self.calls + 1, self.rows + len(target)
+            super().update(preds, target)
+
+        def compute(self):
+            return self.rows, self.summary().count
+
+    metric = Sized("binary")
+    metric.add_state("rows", torch.tensor(0), reduction)
+    assert [metric(P[:9], Y[:9]), metric(P[9:], Y[9:]), metric.compute()] == [(9, 9), (14, 14), (23, 23)]
+    assert metric.calls == updates

@@ -63,12 +63,20 @@ def synced(metric: Any, channel: Channel | None) -> Iterator[None]:
         vars(metric).update(own, _has_synced_added_states=were_synced)
 
 
+def can_be_merged(metric: Any) -> bool:
+    """Whether the added states of two runs of batches make those of both."""
+    return not metric.full_state_update and all(metric._reductions[name] is not None for name in of(metric))
+
+
 @contextmanager
-def set_aside(metric: Any) -> Iterator[None]:
-    """Give the added states their defaults for a while."""
+def set_aside(metric: Any, merge: bool) -> Iterator[None]:
+    """Give the added states their defaults for a while. What they gain is dropped, unless it is to `merge`."""
     earlier = of(metric)
     reset(metric)
     try:
         yield
+        if merge:
+            apply(metric, lambda holder: holder._reduce_states(earlier))
+            earlier = {}
     finally:
         vars(metric).update(earlier)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -37,8 +37,7 @@ def restarting(metric: Any, update: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(update)
     @uncompiled
     def wrapped(*args: Any, **kwargs: Any) -> None:
-        metric._pipeline.restart_if_due(metric.reset)
-        metric._drop_finished_rows()
+        _restart_if_due(metric)
         update(*args, **kwargs)
 
     return wrapped
@@ -61,22 +60,30 @@ def syncing(metric: Any, compute: Callable[..., Any]) -> Callable[..., Any]:
 @uncompiled
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Add a batch through `update`, and return what `compute` makes of the rows that it passed on."""
-    call = Call(self, [])
-    with _inside(call):
-        self.update(*args, **kwargs)
+    _restart_if_due(self)
+    call, has_own_compute = Call(self, []), self._overrides("compute")
+    updates_once = added_states.can_be_merged(self)
+    with added_states.set_aside(self, merge=True) if has_own_compute and updates_once else nullcontext():
+        with _inside(call):
+            self.update(*args, **kwargs)
+        value = call.values[0] if call.values else self._step_without_rows()
+        if has_own_compute:
+            aside = nullcontext() if updates_once else added_states.set_aside(self, merge=False)
+            with _inside(Call(self, [value], has_its_rows=True)), aside, suppress(FaultyStepError):
+                if not updates_once:  # TorchMetrics too gets such states of one batch from a second update
+                    self.update(*args, **kwargs)
+                value = self._pipeline.step_values.of_subclass = self.compute()
     if len(call.values) > 1:
         raise TorchMetricsUserError(
             f"`{type(self).__name__}.update` added several batches, so the call has no single value. Their rows have "
             "been counted. Use `update` in place of the call, or join the batches."
         )
-    value = call.values[0] if call.values else self._step_without_rows()
-    if not self._overrides("compute"):
-        return value
-    with _inside(Call(self, [value], has_its_rows=True)), added_states.set_aside(self), suppress(FaultyStepError):
-        if added_states.of(self):  # TorchMetrics too gets the states of one batch from a second update
-            self.update(*args, **kwargs)
-        value = self._pipeline.step_values.of_subclass = self.compute()
     return value
+
+
+def _restart_if_due(metric: Any) -> None:
+    metric._pipeline.restart_if_due(metric.reset)
+    metric._drop_finished_rows()
 
 
 @contextmanager

@@ -20,19 +20,19 @@ class EvaluationLoop(NamedTuple):
         shard = self.loader.dataset if shards_a_stream(self.loader) else None
         if shard is None or shard.num_processes == 1 or shard.drop_last:
             return 0
-        if self.loader.num_workers > 1:
-            raise ValueError(
-                "With an iterable data set and `dispatch_batches=False`, each worker repeats texts to fill its last "
-                "batch, and they cannot be located. Use a map-style data set, or `dataloader_num_workers` of 0 or 1."
-            )
         real = len(shard.dataset) if isinstance(shard.dataset, Sized) else sum(1 for _ in shard.dataset)
         repeats = -real % (shard.batch_size * (1 if shard.split_batches else shard.num_processes))
-        if repeats and texts not in (real, real + repeats):
+        has_one_reader = self.loader.num_workers <= 1
+        if texts == real or (real and has_one_reader and not repeats):
+            return 0
+        if texts != real + repeats or not has_one_reader:
             raise ValueError(
                 "With an iterable data set and `dispatch_batches=False`, the Trainer repeats texts to fill its last "
-                f"batch. They cannot be located, since {texts:,} rows came and the data set has {real:,} texts."
+                f"batch. They cannot be located: {texts:,} rows came, and the data set gave {real:,} when it was "
+                "counted. Use a map-style data set, or else at most one loader worker, data that can be read twice, "
+                "and no wrapper that changes the rows."
             )
-        return repeats and texts - real
+        return int(repeats)
 
 
 def calling_loop() -> EvaluationLoop:
