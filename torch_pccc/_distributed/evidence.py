@@ -107,7 +107,7 @@ class Evidence:
         return self._batches(batches, last, needs_a_metric)
 
     def confirmed_layout(self) -> Layout:
-        """Return the layout, which is no longer provisional."""
+        """Return the layout, having replaced a provisional one by the exact one."""
         if self.layout.is_provisional:
             self.layout = self._exact_layout()
         return self.layout
