@@ -12,8 +12,8 @@ import inputs
 import oracle
 import torch_pccc
 from programs import ROOT
-from samples import A, B, close, stream
-from torch_pccc import PCCC, Concordance
+from samples import A, B, close, draw, stream
+from torch_pccc import PCCC, BrierScore, CalibrationError, Concordance
 from torch_pccc._inference import buckets, products
 from torch_pccc._state import backlog
 from torch_pccc.functional import agreement
@@ -128,3 +128,14 @@ def test_a_pickle_names_only_public_classes(v):
     held = {"metric": metric, "entries": metric.scalars(), "state": metric.state_dict()}
     names = {argument for code, argument, _ in pickletools.genops(pickle.dumps(held, 2)) if code.name == "GLOBAL"}
     assert {name for name in names if "pccc" in name} == {f"torch_pccc.metrics {type(metric).__name__}"}
+
+
+@pytest.mark.parametrize("cls", [PCCC, BrierScore, Concordance, CalibrationError])
+@pytest.mark.parametrize("at_first", [False, True])
+def test_a_copy_merges_with_a_metric_whose_drop_padding_was_set_later(cls, at_first):
+    metric = stream(cls("binary", drop_padding=at_first), *draw("binary"))
+    metric.drop_padding = not at_first
+    for twin in (metric.clone(), pickle.loads(pickle.dumps(metric))):
+        assert twin.drop_padding is not at_first
+        metric.merge_state(twin)
+    assert metric.summary().count == 3 * 23

@@ -62,7 +62,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
 
     def _remember(self, **arguments: Any) -> None:
         """End a constructor. A pickle holds its arguments, and whatever is added to the metric from now on."""
-        self._arguments = arguments
+        self._arguments = arguments | {"drop_padding": self.drop_padding}
         self._own_names = frozenset([*vars(self), *self._modules, self._name, "_own_names", "saved"])
 
     def persistent(self, mode: bool = False) -> None:
@@ -162,7 +162,8 @@ class SavableMetric[Record](StreamingMetric[Record]):
         # A copy of the metric's own entries cannot be made before that of the metric.
         own = {name: one.prefix for name, one in attributes.items() if isinstance(one, Scalars) and one.parent is self}
         return {
-            "arguments": self._arguments | settings | {"drop_padding": self.drop_padding},
+            "arguments": self._arguments | settings,
+            "drop_padding": self.drop_padding,  # it may have been set since, and the argument is in the state's name
             "persistent": self._persistent[self._name],
             "persistent_by_name": self._persistent,  # `ClasswiseWrapper` holds this very dict, and so must its copy
             "members": added,
@@ -186,6 +187,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
         # A user's subclass may have any constructor, so the library's own is run.
         ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("torch_pccc."))
         ours.__init__(self, **description["arguments"])  # type: ignore[misc]
+        self.drop_padding = description.get("drop_padding", self.drop_padding)
         self.persistent(description["persistent"])
         by_name = description.get("persistent_by_name", {})
         by_name.update(self._persistent)
