@@ -146,7 +146,7 @@ class Evidence:
         return batch
 
     def _has_a_short_form(self, last: LastBatch) -> bool:
-        """An empty batch would break most steps."""
+        """Whether the last batch can come without its repeats. It cannot if it would be empty, which breaks steps."""
         layout = self.confirmed_layout()
         return last.can_be_fetched and layout.repeats not in (0, layout.last_size)
 

@@ -49,7 +49,7 @@ class Remarks(NamedTuple):
 class _Header(NamedTuple):
     rank: float
     distinct: float
-    percents: float
+    distinct_percents: float
     order: float
     surplus: float
     began: float

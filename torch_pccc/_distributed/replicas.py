@@ -16,15 +16,15 @@ _MOST_VALUES = 64
 # With this many distinct predictions, equal sums cannot be chance. With fewer, their order must be equal too. With
 # only one or two, as from a constant or a hard forecast, even that proves nothing.
 _VARIED, _TELLING = 8, 3
-# Sums of the same rows differ by their rounding, if the ranks took them in different orders. For narrow logits that is
-# the rounding of float32, which only predictions that vary by whole percents rise clear of.
+# Sums of the same rows differ by their rounding, if the ranks took them in different orders. Narrow logits round as
+# float32 does. That much is allowed only if the predictions vary widely, or different rows could agree as closely.
 _ROUNDING, _SINGLE_ROUNDING = 1e-11, 1e-7
 
 
 class Sample(NamedTuple):
     """A few of the first predictions that a stream was given."""
 
-    values: tuple[Tensor, ...] = ()  # with a row for each: as it was given, and as a probability
+    values: tuple[Tensor, ...] = ()  # each row is one prediction as it was given, and then as a probability
     full: bool = False
 
     def extended(self, batch: Batch, rules: Rules) -> "Sample":
@@ -56,7 +56,7 @@ class Fingerprint(NamedTuple):
 
     rank: float
     distinct: float
-    percents: float
+    distinct_percents: float
     order: float
     signature: NDArray[Any]  # checksums, then their magnitudes
 

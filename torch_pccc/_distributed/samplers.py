@@ -37,6 +37,11 @@ class Layout(NamedTuple):
         """Whether this rank gets a repeat."""
         return self.repeats > 0 or not self.located
 
+    @property
+    def may_have_repeats(self) -> bool:
+        """Whether this rank gets a repeat, or only running its sampler would tell."""
+        return self.has_repeats or self.is_provisional
+
     def unlocated(self) -> "Layout":
         """Return the layout for a loop in which any repeats cannot be followed."""
         return self._replace(repeats=0, originals=0, located=not self.has_repeats)

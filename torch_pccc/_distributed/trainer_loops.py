@@ -107,7 +107,9 @@ class TrainerLoops:
         """Put the last batch down. Its rows may still reach a metric in the hooks that follow."""
         for loop in self._evaluation:
             loop.end_serial = next_serial()
-        running.loops[:] = [loop for loop in self._evaluation if _may_repeat(loop.evidence.layout) and loop.index >= 0]
+        running.loops[:] = [
+            loop for loop in self._evaluation if loop.evidence.layout.may_have_repeats and loop.index >= 0
+        ]
 
     def leave(self) -> None:
         """Expect no more rows."""
@@ -125,7 +127,7 @@ class TrainerLoops:
         loader = self._process_dataloader(loader)
         layout = layout_of(loader, may_run_sampler=False)
         is_empty = self._wakes_empty_ranks and has_length(loader) and not len(loader)
-        return _TrainersLoader(loader, layout, shorten) if _may_repeat(layout) or is_empty else loader
+        return _TrainersLoader(loader, layout, shorten) if layout.may_have_repeats or is_empty else loader
 
     def _noting_all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.is_tensor(tensor) and tensor.ndim:  # a single number has the same shape after any batch
@@ -136,10 +138,6 @@ class TrainerLoops:
 
 def _is_ours(loader: Any) -> bool:
     return isinstance(loader, _TrainersLoader)
-
-
-def _may_repeat(layout: Layout) -> bool:
-    return layout.has_repeats or layout.is_provisional
 
 
 def has_length(loader: Any) -> bool:

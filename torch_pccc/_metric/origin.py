@@ -11,11 +11,12 @@ class Origin(NamedTuple):
     """Where the rows of a state came from."""
 
     sample: Sample | None = None
-    surplus: int = 0  # as in a `Stream`, like the balances
-    balances: tuple[Balance, ...] = ()
+    surplus: int = 0  # rows that a sampler of an unknown kind dealt, beyond an even share
+    balances: tuple[Balance, ...] = ()  # by which the ranks confirm that the dropped rows were repeats
     ids_used: int = 0  # by rows that are known by their place in the epoch
     is_on_all_ranks: bool = False
-    parts: tuple[Any, list[Piece]] | None = None  # if other ranks may hold some of the rows: the rest, and those
+    # The state of this rank's own rows, and the pieces that other ranks may hold too, if there are any.
+    parts: tuple[Any, list[Piece]] | None = None
 
 
 UNKNOWN = Origin()

@@ -121,7 +121,7 @@ class SavableMetric[Record](StreamingMetric[Record]):
         others = {key: value for key, value in state_dict.items() if key.removeprefix(prefix) not in own_keys}
         added = {name: others.pop(prefix + name) for name in added_states.of(self) if prefix + name in others}
         vars(self).update(copy.deepcopy(added))
-        # A buffer or parameter that the file lacks keeps its value, since files up to release 0.5 hold none.
+        # A buffer or parameter that the file lacks keeps its value, since files up to release 0.5.1 hold none.
         torch.nn.Module._load_from_state_dict(
             self, others, prefix, local_metadata, strict, [], unexpected_keys, error_msgs
         )
